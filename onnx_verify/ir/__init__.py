@@ -1,0 +1,29 @@
+"""A dozen typed operations with static shapes; batched evaluation and its gradient."""
+
+from onnx_verify.ir.functions import Function
+from onnx_verify.ir.graph import Graph, Node
+from onnx_verify.ir.linear import Centre, Conv, Dense, Linear, Rearrange, Scale, Sum
+from onnx_verify.ir.nonlinear import Attention, Elementwise, Max, Normalise, Product, Softmax
+from onnx_verify.ir.operation import Add, Operation, Shift
+
+__all__ = [
+    "Add",
+    "Attention",
+    "Centre",
+    "Conv",
+    "Dense",
+    "Elementwise",
+    "Function",
+    "Graph",
+    "Linear",
+    "Max",
+    "Node",
+    "Normalise",
+    "Operation",
+    "Product",
+    "Rearrange",
+    "Scale",
+    "Shift",
+    "Softmax",
+    "Sum",
+]

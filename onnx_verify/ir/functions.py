@@ -1,0 +1,175 @@
+"""The table of elementwise functions.
+
+Piecewise-linear functions other than ReLU are sums of ReLUs, and need no entry.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function that is continuous on its domain.
+
+    Attributes:
+        curvature: `(low, high)` to a bound on `|f''|` over `[low, high]`, kinks aside.
+        kinks: Where `f'` jumps.
+        bends: Where `f''` changes sign. Between kinks and bends `f` is convex or concave.
+        period: If not zero, `f` and its bends repeat with this period.
+        defined: `(low, high)` to whether all of `[low, high]` lies in the domain.
+    """
+
+    name: str
+    value: Callable[[Array], Any]
+    derivative: Callable[[Array], Any]
+    curvature: Callable[[Array, Array], Any]
+    kinks: tuple[float, ...] = ()
+    bends: tuple[float, ...] = ()
+    period: float = 0.0
+    defined: Callable[[Array, Array], Any] = np.less_equal
+
+
+def _at_most(bound: float) -> Callable[[Array, Array], Array]:
+    return lambda low, high: np.full_like(low, bound)
+
+
+def _erf(x: Array) -> Any:
+    # Importing SciPy would double the start-up time of models that do not need it.
+    from scipy.special import erf
+
+    return erf(x)
+
+
+def _sigmoid(x: Array) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+def _normal_cdf(x: Array) -> Any:
+    return (1 + _erf(x * math.sqrt(0.5))) / 2
+
+
+GELU_TANH_SCALE = math.sqrt(2 / math.pi)
+GELU_TANH_CUBIC = 0.044715
+
+
+def _gelu_gate(x: Array) -> Any:
+    return _sigmoid(2 * GELU_TANH_SCALE * x * (1 + GELU_TANH_CUBIC * x * x))
+
+
+def _gelu_tanh_derivative(x: Array) -> Any:
+    gate = _gelu_gate(x)
+    return gate + gate * (1 - gate) * x * 2 * GELU_TANH_SCALE * (1 + 3 * GELU_TANH_CUBIC * x * x)
+
+
+def _mish_derivative(x: Array) -> Any:
+    gate = np.tanh(np.logaddexp(0, x))
+    return gate + x * (1 - gate * gate) * _sigmoid(x)
+
+
+RELU = Function(
+    "relu", lambda x: np.maximum(x, 0), lambda x: (x > 0).astype(x.dtype), _at_most(0), kinks=(0,)
+)
+EXP = Function("exp", np.exp, np.exp, lambda low, high: np.exp(high))
+LOG = Function(
+    "log", np.log, np.reciprocal, lambda low, high: low**-2.0, defined=lambda low, high: low > 0
+)
+TANH = Function("tanh", np.tanh, lambda x: 1 - np.tanh(x) ** 2, _at_most(0.77), bends=(0,))
+SIGMOID = Function(
+    "sigmoid", _sigmoid, lambda x: _sigmoid(x) * _sigmoid(-x), _at_most(0.0963), bends=(0,)
+)
+ERF = Function(
+    "erf", _erf, lambda x: np.exp(-x * x) * (2 / math.sqrt(math.pi)), _at_most(0.968), bends=(0,)
+)
+GELU = Function(
+    "gelu",
+    lambda x: x * _normal_cdf(x),
+    lambda x: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    _at_most(0.798),
+    bends=(-math.sqrt(2), math.sqrt(2)),
+)
+GELU_TANH = Function(
+    "gelu_tanh",
+    lambda x: x * _gelu_gate(x),
+    _gelu_tanh_derivative,
+    _at_most(0.798),
+    bends=(-1.4185040087908283, 1.4185040087908283),
+)
+SILU = Function(
+    "silu",
+    lambda x: x * _sigmoid(x),
+    lambda x: _sigmoid(x) * (1 + x * _sigmoid(-x)),
+    _at_most(0.5),
+    bends=(-2.3993572805154675, 2.3993572805154675),
+)
+MISH = Function(
+    "mish",
+    lambda x: x * np.tanh(np.logaddexp(0, x)),
+    _mish_derivative,
+    _at_most(0.645),
+    bends=(-2.256376396360793, 1.4905711794854284),
+)
+SOFTPLUS = Function("softplus", lambda x: np.logaddexp(0, x), _sigmoid, _at_most(0.25))
+SOFTSIGN = Function(
+    "softsign",
+    lambda x: x / (1 + np.abs(x)),
+    lambda x: (1 + np.abs(x)) ** -2.0,
+    _at_most(2),
+    bends=(0,),
+)
+HARD_SWISH = Function(
+    "hard_swish",
+    lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    lambda x: np.where(np.abs(x) < 3, x / 3 + 0.5, x > 0),
+    _at_most(0.334),
+    kinks=(-3, 3),
+)
+SIN = Function("sin", np.sin, np.cos, _at_most(1), bends=(0, math.pi), period=2 * math.pi)
+ATAN = Function("atan", np.arctan, lambda x: 1 / (1 + x * x), _at_most(0.65), bends=(0,))
+ASINH = Function("asinh", np.arcsinh, lambda x: 1 / np.hypot(1, x), _at_most(0.385), bends=(0,))
+
+
+@cache
+def elu(alpha: float) -> Function:
+    return Function(
+        "elu",
+        lambda x: np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)),
+        lambda x: np.where(x > 0, 1, alpha * np.exp(np.minimum(x, 0))),
+        lambda low, high: abs(alpha) * np.exp(np.minimum(high, 0)) * (low < 0),
+        kinks=(0,),
+    )
+
+
+@cache
+def power(exponent: float) -> Function:
+    """`x ** exponent`, for an exponent other than 0 and 1."""
+
+    def defined(low: Array, high: Array) -> Any:
+        if float(exponent).is_integer():
+            return (exponent > 0) | (low > 0) | (high < 0)
+        return low >= 0 if exponent > 0 else low > 0
+
+    def curvature(low: Array, high: Array) -> Any:
+        ends = np.maximum(np.abs(low) ** (exponent - 2.0), np.abs(high) ** (exponent - 2.0))
+        return abs(exponent * (exponent - 1)) * ends
+
+    return Function(
+        f"power({exponent:g})",
+        lambda x: x ** float(exponent),
+        lambda x: exponent * x ** (exponent - 1.0),
+        curvature,
+        bends=(0,) if exponent > 1 and exponent % 2 == 1 else (),
+        defined=defined,
+    )
+
+
+SQUARE = power(2.0)
+SQRT = power(0.5)
+RECIPROCAL = power(-1.0)

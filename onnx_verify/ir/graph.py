@@ -1,0 +1,85 @@
+"""A static graph of operations, with batched evaluation and its gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.ir.operation import Operation
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation applied to earlier values.
+
+    Attributes:
+        origin: The model's node that this came from, for messages only.
+        tensor: The model's tensor that has the same entries in the same flat order, if any.
+    """
+
+    operation: Operation
+    inputs: tuple[int, ...]
+    shape: Shape
+    origin: str = ""
+    tensor: str | None = None
+
+
+@dataclass(eq=False)
+class Graph:
+    """Value 0 is the input and value `i + 1` the result of `nodes[i]`. The last is the output."""
+
+    input_shape: Shape
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def output(self) -> int:
+        return len(self.nodes)
+
+    def shape(self, value: int) -> Shape:
+        return self.nodes[value - 1].shape if value else self.input_shape
+
+    def add(
+        self, operation: Operation, *inputs: int, origin: str = "", tensor: str | None = None
+    ) -> int:
+        """Appends a node and returns its value."""
+        shape = operation.output_shape(*map(self.shape, inputs))
+        self.nodes.append(Node(operation, inputs, shape, origin, tensor))
+        return self.output
+
+    def copy(self) -> Self:
+        return replace(self, nodes=list(self.nodes))
+
+    def astype(self, dtype: type[np.floating[Any]]) -> Self:
+        nodes = [replace(node, operation=node.operation.astype(dtype)) for node in self.nodes]
+        return replace(self, nodes=nodes)
+
+    def last_uses(self) -> dict[int, int]:
+        """For each value that is read, the last value computed from it."""
+        return {used: value for value, node in enumerate(self.nodes, 1) for used in node.inputs}
+
+    def trace(self, points: Array) -> list[Array]:
+        """Every value, for a batch of inputs."""
+        values = [points]
+        with np.errstate(all="ignore"):
+            for node in self.nodes:
+                values.append(node.operation.evaluate(*(values[i] for i in node.inputs)))
+        return values
+
+    def evaluate(self, points: Array) -> Array:
+        return self.trace(points)[-1]
+
+    def gradient(self, values: Sequence[Array], upstream: Array) -> Array:
+        """The gradient of `sum(upstream * output)` at each input of a `trace`."""
+        pending = {self.output: upstream}
+        with np.errstate(all="ignore"):
+            for value in range(self.output, 0, -1):
+                if value not in pending:
+                    continue
+                node = self.nodes[value - 1]
+                inputs = (values[i] for i in node.inputs)
+                parts = node.operation.gradient(pending.pop(value), values[value], *inputs)
+                for used, part in zip(node.inputs, parts, strict=True):
+                    pending[used] = pending[used] + part if used in pending else part
+        return pending[0]

@@ -1,0 +1,239 @@
+"""Linear operations. Each is written once, for a batch, and serves points, generators and gradients."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.ir.operation import Operation
+
+Reach = Literal["entry", "move", "row", "all"]
+
+
+class Linear(Operation):
+    """A linear map of one tensor, with no constant term.
+
+    `reach` says what an output entry depends on: the same entry, one moved entry, its own row
+    (the last axis), or anything.
+    """
+
+    reach: ClassVar[Reach]
+
+    @abstractmethod
+    def apply(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        """The adjoint of `apply`, for a batch `y`. `shape` is the unbatched input shape."""
+
+    @abstractmethod
+    def apply_absolute(self, x: Array) -> Array:
+        """`apply` with every coefficient replaced by its absolute value."""
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return self.apply(inputs[0])
+
+    def gradient(self, upstream: Array, output: Array, *inputs: Array) -> tuple[Array, ...]:
+        return (self.transpose(upstream, inputs[0].shape[1:]),)
+
+
+def _times(x: Array, weight: Array) -> Array:
+    if weight.ndim > 2:
+        return np.matmul(x, weight)
+    return (x.reshape(-1, x.shape[-1]) @ weight).reshape(*x.shape[:-1], weight.shape[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Linear):
+    """`x @ weight`. Leading axes of a stack of weights must broadcast to those of `x`."""
+
+    weight: Array
+    reach = "row"
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0][:-1], self.weight.shape[-1])
+
+    def apply(self, x: Array) -> Array:
+        return _times(x, self.weight)
+
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        return _times(y, self.weight.mT)
+
+    def apply_absolute(self, x: Array) -> Array:
+        return _times(x, np.abs(self.weight))
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Linear):
+    """`x * factor`, where `factor` broadcasts to the shape of `x`."""
+
+    factor: Array
+    reach = "entry"
+
+    def apply(self, x: Array) -> Array:
+        return np.asarray(x * self.factor)
+
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        return self.apply(y)
+
+    def apply_absolute(self, x: Array) -> Array:
+        return np.asarray(x * np.abs(self.factor))
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Linear):
+    """The sum over the last axis, which stays with length one."""
+
+    reach = "row"
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0][:-1], 1)
+
+    def apply(self, x: Array) -> Array:
+        return _times(x, np.ones((x.shape[-1], 1), x.dtype))
+
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        return np.repeat(y, shape[-1], axis=-1)
+
+    def apply_absolute(self, x: Array) -> Array:
+        return self.apply(x)
+
+
+@dataclass(frozen=True, eq=False)
+class Centre(Linear):
+    """Subtracts the mean of the last axis: the linear half of a layer norm."""
+
+    reach = "row"
+
+    def apply(self, x: Array) -> Array:
+        return np.asarray(x - Sum().apply(x) / x.shape[-1])
+
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        return self.apply(y)
+
+    def apply_absolute(self, x: Array) -> Array:
+        return np.asarray(x + (Sum().apply(x) - 2 * x) / x.shape[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Linear):
+    """`x.flat[index]`, and zero where `index` is -1.
+
+    Reshaping, transposing, slicing, gathering, broadcasting and padding are all this.
+    """
+
+    index: Array
+    reach = "move"
+
+    @classmethod
+    def transposing(cls, shape: Shape, axes: Shape) -> Self:
+        return cls(np.ascontiguousarray(np.arange(math.prod(shape)).reshape(shape).transpose(axes)))
+
+    @classmethod
+    def broadcasting(cls, shape: Shape, target: Shape) -> Self:
+        return cls(np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), target).copy())
+
+    @cached_property
+    def _in_order(self) -> bool:
+        return np.array_equal(self.index.ravel(), np.arange(self.index.size))
+
+    @cached_property
+    def _zeros(self) -> Array:
+        return np.flatnonzero(self.index < 0)
+
+    @cached_property
+    def _by_source(self) -> tuple[Array, Array, Array]:
+        """Output positions sorted by source, the distinct sources, and where each run starts."""
+        order = np.argsort(self.index, axis=None, kind="stable")[len(self._zeros) :]
+        sources, starts = np.unique(self.index.ravel()[order], return_index=True)
+        return order, sources, starts
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return self.index.shape
+
+    def apply(self, x: Array) -> Array:
+        flat = x.reshape(len(x), math.prod(x.shape[1:]))
+        if self._in_order:
+            return flat[:, : self.index.size].reshape(len(x), *self.index.shape)
+        out = flat.take(self.index.ravel(), axis=1, mode="clip")
+        out[:, self._zeros] = 0
+        return out.reshape(len(x), *self.index.shape)
+
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        size = math.prod(shape)
+        if self._in_order and self.index.size == size:
+            return y.reshape(len(y), *shape)
+        order, sources, starts = self._by_source
+        sums = y.reshape(len(y), self.index.size).take(order, axis=1, mode="clip")
+        if len(sources) < len(order):
+            sums = np.add.reduceat(sums, starts, axis=1)
+        if len(sources) == size:
+            return sums.reshape(len(y), *shape)
+        out = np.zeros((len(y), size), y.dtype)
+        out[:, sources] = sums
+        return out.reshape(len(y), *shape)
+
+    def apply_absolute(self, x: Array) -> Array:
+        return self.apply(x)
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Linear):
+    """ONNX convolution of `[images, channels, *space]`, without bias.
+
+    `weight` is `[out, in / groups, *kernel]`; `pads` has a (before, after) pair for each axis.
+    """
+
+    weight: Array
+    strides: Shape
+    pads: tuple[tuple[int, int], ...]
+    dilations: Shape
+    groups: int = 1
+    reach = "all"
+
+    @property
+    def _spans(self) -> Shape:
+        return tuple(
+            (k - 1) * d + 1 for k, d in zip(self.weight.shape[2:], self.dilations, strict=True)
+        )
+
+    def _padded(self, space: Shape) -> Shape:
+        return tuple(n + sum(pad) for n, pad in zip(space, self.pads, strict=True))
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        sizes = zip(self._padded(shapes[0][2:]), self._spans, self.strides, strict=True)
+        return (shapes[0][0], len(self.weight), *((n - span) // s + 1 for n, span, s in sizes))
+
+    def _convolve(self, x: Array, weight: Array) -> Array:
+        rank, shape = len(self.strides), self.output_shape(x.shape[1:])
+        images = np.pad(x.reshape(-1, *x.shape[2:]), ((0, 0), (0, 0), *self.pads))
+        windows = sliding_window_view(images, self._spans, axis=tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
+        windows = windows[(..., *(slice(None, None, n) for n in self.strides + self.dilations))]
+        columns = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
+        columns = columns.reshape(len(images), self.groups, weight[0].size, math.prod(shape[2:]))
+        out = np.matmul(weight.reshape(self.groups, -1, weight[0].size), columns)
+        return np.reshape(out, (len(x), *shape))
+
+    def apply(self, x: Array) -> Array:
+        return self._convolve(x, self.weight)
+
+    def apply_absolute(self, x: Array) -> Array:
+        return self._convolve(x, np.abs(self.weight))
+
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        count, kernel, space = len(y) * shape[0], self.weight.shape[2:], y.shape[3:]
+        weight = self.weight.reshape(self.groups, -1, self.weight[0].size)
+        columns = weight.mT @ y.reshape(count, self.groups, weight.shape[1], math.prod(space))
+        columns = columns.reshape(count, shape[1], math.prod(kernel), *space)
+        out = np.zeros((count, shape[1], *self._padded(shape[2:])), columns.dtype)
+        for tap, offsets in enumerate(np.ndindex(kernel)):
+            axes = zip(offsets, self.dilations, self.strides, space, strict=True)
+            window = (slice(o * d, o * d + (n - 1) * s + 1, s) for o, d, s, n in axes)
+            out[(..., *window)] += columns[:, :, tap]
+        inside = (slice(pad[0], pad[0] + n) for pad, n in zip(self.pads, shape[2:], strict=True))
+        return out[(..., *inside)].reshape(len(y), *shape)

@@ -1,0 +1,1 @@
+"""What is asked: input regions, output conditions, VNN-LIB, text and synonyms."""
