@@ -1,0 +1,24 @@
+"""VNN-LIB 1.0 and 2.0: properties, and the formats of their counterexamples."""
+
+from onnx_verify.spec.vnnlib.binding import bind, check_output_size, split_input
+from onnx_verify.spec.vnnlib.cases import Case
+from onnx_verify.spec.vnnlib.property import Property, read_property
+from onnx_verify.spec.vnnlib.witness import (
+    format_assignments,
+    format_witness,
+    read_witness,
+    write_assignments,
+)
+
+__all__ = [
+    "Case",
+    "Property",
+    "bind",
+    "check_output_size",
+    "format_assignments",
+    "format_witness",
+    "read_property",
+    "read_witness",
+    "split_input",
+    "write_assignments",
+]

@@ -1,0 +1,120 @@
+"""Counterexamples as text: the competition's witness, and the assignments of VNN-LIB 2.0.
+
+`x` is the flat input in the order of the declarations, and `y` the model's flat output.
+Values are written as float64, so that a reader of any precision gets back the very same number.
+"""
+
+import re
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+from onnx_verify.errors import InputError
+from onnx_verify.options import Options
+from onnx_verify.spec.vnnlib.declarations import Tensor
+from onnx_verify.spec.vnnlib.property import Property
+from onnx_verify.spec.vnnlib.source import NUMBER, Source, quoted
+
+_PAIR = re.compile(
+    rf"""[\s()]*+(?:(?P<kind>[XY])_(?P<index>\d{{1,9}})\s++
+        (?P<minus>\(-\s++)?(?P<value>{NUMBER}|(?i:[-+]?(?:nan|inf)))\s*+\)
+      | (?P<end>\Z) | (?P<stray>[^\n]++))""",
+    re.ASCII | re.VERBOSE,
+)
+_HEADING = re.compile(r"^[ \t]*+([A-Za-z]\w*+)[ \t]++\w++[ \t]*+\[[\d, ]*+\][ \t]*+$", re.MULTILINE)
+
+
+def format_witness(x: Array, y: Array) -> str:
+    """`((X_0 v) ... (Y_0 v) ...)`, one pair to a line."""
+    pairs = (
+        f"({kind}_{index} {text})"
+        for kind, values in (("X", x), ("Y", y))
+        for index, text in enumerate(_texts(values))
+    )
+    return "(" + "\n ".join(pairs) + ")"
+
+
+def format_assignments(query: Property, x: Array, y: Array) -> str:
+    """What follows `sat` on standard output: a witness in VNN-LIB 1.0, tensors in 2.0."""
+    if query.network is None:
+        return format_witness(x, y)
+    lines = []
+    for tensor, values in _assignments(query, x, y):
+        lines.append(f"{tensor.name} {tensor.element_type} [{','.join(map(str, tensor.shape))}]")
+        lines += _texts(values)
+    return "\n".join(lines)
+
+
+def write_assignments(query: Property, x: Array, y: Array, folder: Path) -> None:
+    """One serialised `TensorProto` for each declared tensor, as `NAME.pb`."""
+    from onnx import numpy_helper
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for tensor, values in _assignments(query, x, y):
+            proto = numpy_helper.from_array(values, tensor.name)
+            (folder / f"{tensor.name}.pb").write_bytes(proto.SerializeToString())
+    except OSError as error:
+        raise InputError(f"cannot write the assignments to {folder}: {error.strerror}") from None
+
+
+def read_witness(path: str | PathLike[str], query: Property) -> Array:
+    """The flat input of a counterexample in either format, with or without a first line `sat`.
+
+    The outputs that it claims are left aside, as only running the model tells what they are.
+    """
+    source = Source.read(Path(path), Options())
+    verdict = re.match(r"\s*(un)?sat\b", source.text)
+    if verdict and verdict[1]:
+        raise InputError(f"{path} says `unsat`, so it holds no counterexample")
+    if _HEADING.search(source.text):
+        x = _read_tensors(source, query)
+    else:
+        x = _read_pairs(source, verdict.end() if verdict else 0, query.input_size)
+    if not np.isfinite(x).all():
+        raise InputError(f"{path} has no finite value for input {np.isfinite(x).argmin()}")
+    return x
+
+
+def _read_pairs(source: Source, start: int, size: int) -> Array:
+    x = np.full(size, np.nan)
+    for pair in _PAIR.finditer(source.text, start):
+        if pair["stray"]:
+            problem = f"expected a pair such as `(X_0 0.5)` and found {quoted(pair['stray'])}"
+            raise source.error(pair.start("stray"), problem)
+        if pair["kind"] == "X":
+            index = int(pair["index"])
+            if index >= size or not np.isnan(x[index]):
+                problem = "is given twice" if index < size else "is not an input of the property"
+                raise source.error(pair.start("kind"), f"X_{index} {problem}")
+            x[index] = float(pair["value"]) * (-1 if pair["minus"] else 1)
+    return x
+
+
+def _read_tensors(source: Source, query: Property) -> Array:
+    _, *pieces = _HEADING.split(source.text)
+    listed = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    x: list[str] = []
+    for tensor in query.inputs:
+        words = listed.get(tensor.name, "").split()
+        if len(words) != tensor.size or not all(re.fullmatch(NUMBER, word) for word in words):
+            raise InputError(f"{source.name} must list {tensor.size} numbers under {tensor.name}")
+        x += words
+    return np.array([*map(float, x)])
+
+
+def _assignments(query: Property, x: Array, y: Array) -> list[tuple[Tensor, Array]]:
+    found = []
+    for tensors, flat in ((query.inputs, x), (query.outputs, y[query.cases.columns])):
+        for tensor in tensors:
+            values = flat[tensor.start : tensor.start + tensor.size].reshape(tensor.shape)
+            dtype = x.dtype if tensor.element_type == "real" else tensor.element_type
+            found.append((tensor, values.astype(dtype)))
+    return found
+
+
+def _texts(values: Array) -> list[str]:
+    # The standard's numbers have no exponent.
+    return [np.format_float_positional(value, trim="0") for value in values.ravel().tolist()]
