@@ -1,0 +1,207 @@
+"""Arrays and pictures from files, and fitting them to a model's inputs."""
+
+import io
+import math
+import warnings
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.errors import InputError
+from onnx_verify.spec.files import format_of, read_bytes
+
+MAX_ARRAY_BYTES = 1 << 30
+MAX_PIXELS = 1 << 26
+_CHANNEL_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class Port(Protocol):
+    """An input of a model. A free axis has the size None."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def shape(self) -> Sequence[int | None] | None: ...
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """An array in the shape and type of an input.
+
+    Attributes:
+        full_scale: What integer pixels were divided by, or None if the values are as given.
+    """
+
+    array: Array
+    full_scale: int | None = None
+
+
+def read_arrays(path: Path) -> Array | dict[str, Array]:
+    """A `.npy` file as one array, or a `.npz` file as arrays by name."""
+    content = io.BytesIO(read_bytes(path, MAX_ARRAY_BYTES))
+    try:
+        if not zipfile.is_zipfile(content):
+            content.seek(0)
+            return _read_npy(content, path)
+        with zipfile.ZipFile(content) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
+                raise InputError(f"{path} unpacks to more than {MAX_ARRAY_BYTES >> 20} MB")
+            return {
+                name.removesuffix(".npy"): _read_npy(archive.open(name), path)
+                for name in archive.namelist()
+            }
+    except (
+        ValueError,
+        EOFError,
+        RuntimeError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise InputError(f"{path} is not a whole .npy or .npz file: {error}") from None
+
+
+def _read_npy(file: IO[bytes], path: Path) -> Array:
+    npy = np.lib.format
+    old = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise InputError(f"{path} holds pickled objects, which could run code; save plain numbers")
+    if math.prod(shape) * dtype.itemsize > MAX_ARRAY_BYTES:
+        raise InputError(f"{path} holds an array of more than {MAX_ARRAY_BYTES >> 20} MB")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
+
+
+def read_input(path: Path, ports: Sequence[Port]) -> dict[str, Fitted]:
+    """What a `.npy`, `.npz` or picture file gives each input."""
+    if format_of(path) in (".npy", ".npz"):
+        return fit_inputs(read_arrays(path), ports)
+    port = _only(ports)
+    return {port.name: _read_picture(path, port)}
+
+
+def fit_inputs(given: Array | Mapping[str, Array], ports: Sequence[Port]) -> dict[str, Fitted]:
+    if isinstance(given, Mapping) and len(ports) == 1:
+        names = (ports[0].name, *(given if len(given) == 1 else ("images", "inputs", "x")))
+        given = next((given[name] for name in names if name in given), given)
+    if not isinstance(given, Mapping):
+        given = {_only(ports).name: given}
+    missing = [port.name for port in ports if port.name not in given]
+    if missing:
+        raise InputError(
+            f"there is no array for the input {', '.join(missing)}; "
+            f"the arrays are named {', '.join(given) or 'nothing'}"
+        )
+    return {port.name: fit(np.asarray(given[port.name]), port) for port in ports}
+
+
+def _only(ports: Sequence[Port]) -> Port:
+    if len(ports) != 1:
+        names = ", ".join(port.name for port in ports)
+        raise InputError(f"the model has the inputs {names}; give a .npz file with those keys")
+    return ports[0]
+
+
+def fit(array: Array, port: Port) -> Fitted:
+    """Adds or drops axes of size one, moves the channels or flattens, and converts the type."""
+    if array.dtype.kind not in "biuf" or array.size == 0:
+        raise InputError(f"the array for {port.name} must hold numbers")
+    if not np.isfinite(array).all():
+        raise InputError(f"the array for {port.name} holds NaN or infinite values")
+    array = _in_shape(array, port)
+    if port.dtype.kind == "f" and array.dtype == np.uint8:
+        return Fitted((array / 255).astype(port.dtype), 255)
+    with np.errstate(all="ignore"):
+        converted = array.astype(port.dtype)
+    if not (np.isfinite(converted) if port.dtype.kind == "f" else converted == array).all():
+        raise InputError(f"{port.name} takes {port.dtype}, which cannot hold the values given")
+    return Fitted(converted)
+
+
+def _matches(shape: Shape, wanted: Sequence[int | None]) -> bool:
+    return len(shape) == len(wanted) and all(
+        size in (None, given) for given, size in zip(shape, wanted, strict=True)
+    )
+
+
+def _in_shape(array: Array, port: Port) -> Array:
+    wanted = port.shape
+    if wanted is None:
+        return array
+    candidates = [array, array[None]]
+    if len(wanted) == 4 and array.ndim == 2:
+        candidates += [array[None, None], array[None, :, :, None]]
+    if array.shape[:1] == (1,):
+        candidates.append(array[0])
+    if len(wanted) in (3, 4):
+        pictures = [given for given in candidates if given.ndim == len(wanted)]
+        candidates += [np.moveaxis(a, -1, -3) for a in pictures if _is_picture(a, wanted, -1)]
+        candidates += [np.moveaxis(a, -3, -1) for a in pictures if _is_picture(a, wanted, -3)]
+    # Flattening is safe only where no channel order has to be guessed.
+    if np.squeeze(array).ndim <= 2 and array.size in wanted:
+        candidates.append(array.reshape([size if size == array.size else 1 for size in wanted]))
+    for candidate in candidates:
+        if _matches(candidate.shape, wanted):
+            if len(wanted) > 1 and wanted[0] is None and len(candidate) > 1:
+                continue
+            return candidate
+    hint = "; for many inputs use --cases" if _matches(array.shape[1:], wanted[1:]) else ""
+    raise InputError(
+        f"{port.name} takes one input of shape {describe_shape(wanted)}, "
+        f"not {describe_shape(array.shape)}{hint}"
+    )
+
+
+def _is_picture(array: Array, wanted: Sequence[int | None], axis: int) -> bool:
+    return len(wanted) == 4 and array.shape[axis] in _CHANNEL_MODES
+
+
+def describe_shape(shape: Sequence[int | None]) -> str:
+    return "[" + ", ".join("any" if size is None else str(size) for size in shape) + "]"
+
+
+def channel_axis(shape: Sequence[int | None]) -> int | None:
+    """Where a picture of this shape has its channels, counted from the end."""
+    axes = (-3, -1) if len(shape) in (3, 4) else ()
+    return next((axis for axis in axes if shape[axis] in _CHANNEL_MODES), None)
+
+
+def _read_picture(path: Path, port: Port) -> Fitted:
+    from PIL import Image, ImageOps
+
+    wanted = port.shape or ()
+    axis = channel_axis(wanted)
+    content = io.BytesIO(read_bytes(path))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            opened = Image.open(
+                content, formats=("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+            )
+        if opened.width * opened.height > MAX_PIXELS:
+            raise InputError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels")
+        picture = ImageOps.exif_transpose(opened)
+        if picture.mode[0] in "IF":
+            raise InputError(f"{path} has more than 8 bits a channel; give it as a .npy file")
+        if axis is None and picture.mode not in ("1", "L", "LA"):
+            raise InputError(
+                f"{port.name} has no colour axis, so the order of {path}'s channels is not known; "
+                "give a grey picture or a .npy file"
+            )
+        pixels = np.asarray(picture.convert(_CHANNEL_MODES[wanted[axis] or 1] if axis else "L"))
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{path} is not a .npy, .npz or picture file") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the picture {path}: {error}") from None
+    if axis is not None:
+        pixels = np.moveaxis(np.atleast_3d(pixels), -1, axis)
+    return fit(pixels, port)
