@@ -32,4 +32,8 @@ class OutOfTime(OnnxVerifyError):
 
 
 class NoBound(OnnxVerifyError):
-    """No finite enclosure was found, or none fits in memory. Queries answer `unknown`."""
+    """No finite enclosure was found. Queries turn this into the verdict `unknown`."""
+
+
+class OverBudget(NoBound):
+    """The next step would need more memory than the budget allows."""

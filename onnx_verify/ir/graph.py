@@ -1,6 +1,7 @@
 """A static graph of operations, with batched evaluation and its gradient."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -70,16 +71,21 @@ class Graph:
     def evaluate(self, points: Array) -> Array:
         return self.trace(points)[-1]
 
-    def gradient(self, values: Sequence[Array], upstream: Array) -> Array:
-        """The gradient of `sum(upstream * output)` at each input of a `trace`."""
+    def gradients(self, values: Sequence[Array], upstream: Array) -> Iterator[tuple[int, Array]]:
+        """The gradient of `sum(upstream * output)` at each value of a `trace`, the input last."""
         pending = {self.output: upstream}
+        for value in range(self.output, 0, -1):
+            if value not in pending:
+                continue
+            yield value, pending[value]
+            node = self.nodes[value - 1]
+            inputs = (values[i] for i in node.inputs)
+            parts = node.operation.gradient(pending.pop(value), values[value], *inputs)
+            for used, part in zip(node.inputs, parts, strict=True):
+                pending[used] = pending[used] + part if used in pending else part
+        yield 0, pending.get(0, np.zeros((len(upstream), *self.input_shape), upstream.dtype))
+
+    def gradient(self, values: Sequence[Array], upstream: Array) -> Array:
+        """The last of `gradients`: the one at the input."""
         with np.errstate(all="ignore"):
-            for value in range(self.output, 0, -1):
-                if value not in pending:
-                    continue
-                node = self.nodes[value - 1]
-                inputs = (values[i] for i in node.inputs)
-                parts = node.operation.gradient(pending.pop(value), values[value], *inputs)
-                for used, part in zip(node.inputs, parts, strict=True):
-                    pending[used] = pending[used] + part if used in pending else part
-        return pending[0]
+            return deque(self.gradients(values, upstream), maxlen=1)[0][1]

@@ -1,4 +1,4 @@
-"""Linear operations. Each is written once, for a batch, and serves points, generators and gradients."""
+"""Linear operations, each written once for a batch of points, generators or gradients."""
 
 import math
 from abc import abstractmethod

@@ -9,11 +9,6 @@ from onnx_verify.ir.functions import Function
 from onnx_verify.ir.operation import Operation
 
 
-def log_softmax(scores: Array) -> Array:
-    shifted = scores - scores.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
-
-
 def _softmax_gradient(upstream: Array, weights: Array) -> Array:
     return np.asarray(weights * (upstream - (upstream * weights).sum(-1, keepdims=True)))
 
@@ -64,13 +59,23 @@ class Max(Operation):
 class Softmax(Operation):
     """`softmax(x + bias)` over the last axis.
 
-    `bias` broadcasts to `x`. It may hold -inf and huge finite masks, but each row has a finite entry.
+    `bias` broadcasts to `x`. It may hold -inf and huge finite masks, but no row is all -inf.
     """
 
     bias: Array
 
+    @property
+    def relative_bias(self) -> Array:
+        """Less each row's maximum, so that a mask on a whole row does not absorb the scores."""
+        return np.asarray(self.bias - np.atleast_1d(self.bias).max(-1, keepdims=True))
+
+    def log_weights(self, scores: Array) -> Array:
+        scores = scores + self.relative_bias
+        scores = scores - scores.max(-1, keepdims=True)
+        return np.asarray(scores - np.log(np.exp(scores).sum(-1, keepdims=True)))
+
     def evaluate(self, *inputs: Array) -> Array:
-        return np.asarray(np.exp(log_softmax(inputs[0] + self.bias)))
+        return np.asarray(np.exp(self.log_weights(inputs[0])))
 
     def gradient(self, upstream: Array, output: Array, *inputs: Array) -> tuple[Array, ...]:
         return (_softmax_gradient(upstream, output),)

@@ -1,0 +1,68 @@
+"""The exact range of what a line leaves of an elementwise function."""
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+from onnx_verify.ir import Function
+from onnx_verify.sets import Interval
+
+
+def chord_slope(function: Function, low: Array, high: Array) -> Array:
+    """The slope from end to end, or the tangent's where rounding would swamp that."""
+    with np.errstate(all="ignore"):
+        slope = (function.value(high) - function.value(low)) / (high - low)
+        narrow = high - low <= 1e-9 * np.maximum(np.abs(low), np.abs(high))
+        slope = np.where(narrow, function.derivative(low / 2 + high / 2), slope)
+    return np.where(np.isfinite(slope), slope, 0)
+
+
+def remainder_range(function: Function, slope: Array | float, low: Array, high: Array) -> Interval:
+    """The range of `g(x) = f(x) - slope * x` on `[low, high]`; infinite where `f` is undefined.
+
+    Kinks and bends cut the range into pieces on which `g` is convex or concave, so that its
+    extremes are at the ends of the pieces or where `g'` changes sign. Bisection brackets that
+    point, and a convex function lies above its tangents at both ends of the bracket.
+    """
+    with np.errstate(all="ignore"):
+        ends = _piece_ends(function, low, high)
+        slopes = np.broadcast_to(slope, ends.shape)
+        values = function.value(ends) - slopes * ends
+        starts, stops = ends[:-1], ends[1:]
+        curved = (stops > starts) & (function.curvature(starts, stops) != 0)
+        inner = values[1:].copy()
+        if curved.any():
+            inner[curved] = _turning_value(
+                function, slopes[1:][curved], starts[curved], stops[curved]
+            )
+        lowest = np.minimum(values.min(0), inner.min(0))
+        highest = np.maximum(values.max(0), inner.max(0))
+    known = function.defined(low, high) & ~np.isnan(lowest) & ~np.isnan(highest)
+    return Interval(np.where(known, lowest, -np.inf), np.where(known, highest, np.inf))
+
+
+def _piece_ends(function: Function, low: Array, high: Array) -> Array:
+    cuts: list[Array | float] = [*function.kinks, *function.bends]
+    if function.period:
+        # g(x + period) = g(x) + constant, so both extremes lie within one period of an end.
+        first, last = np.floor(low / function.period), np.floor(high / function.period)
+        periods = (first, first + 1, first + 2, last - 1, last)
+        cuts = [cut + count * function.period for count in periods for cut in cuts]
+    return np.sort([low, *(np.clip(cut, low, high) for cut in cuts), high], axis=0)
+
+
+def _turning_value(function: Function, slope: Array, start: Array, stop: Array) -> Array:
+    """A value at or beyond the minimum of a convex `g`, or the maximum of a concave one."""
+    # Step inside, so that the derivative at a kink is this piece's.
+    start, stop = np.nextafter(start, stop), np.nextafter(stop, start)
+    sign = np.where(function.derivative(stop) >= function.derivative(start), 1.0, -1.0)
+    widest = np.max(stop - start, initial=1.0, where=np.isfinite(stop - start))
+    for _ in range(14 + min(60, int(np.log2(widest)))):
+        middle = start / 2 + stop / 2
+        rising = sign * (function.derivative(middle) - slope) > 0
+        start, stop = np.where(rising, start, middle), np.where(rising, middle, stop)
+    ends = np.array([start, stop])
+    values = sign * (function.value(ends) - slope * ends)
+    slopes = sign * (function.derivative(ends) - slope)
+    from_start = values[0] + np.minimum(slopes[0], 0) * (stop - start)
+    from_stop = values[1] - np.maximum(slopes[1], 0) * (stop - start)
+    return np.asarray(sign * np.fmax(from_start, from_stop))

@@ -1,0 +1,110 @@
+"""The symbols of one query, and the tape that says how each set's deviation follows from them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.sets.workers import Workers
+
+Kind = Literal["box", "l2", "l1", "simplex"]
+
+
+class LinearMap(Protocol):
+    """A linear map of batches. `reach` says which input entries an output entry depends on."""
+
+    @property
+    def reach(self) -> Literal["entry", "move", "row", "all"]: ...
+
+    def output_shape(self, *shapes: Shape) -> Shape: ...
+
+    def apply(self, x: Array) -> Array: ...
+
+    def transpose(self, y: Array, shape: Shape) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Symbols that were made together. Their deviation is `radius * symbol` at the flat `entries`.
+
+    A `box` symbol lies in [-1, 1]. Otherwise each run of `block` symbols lies in the unit ℓ2 or
+    ℓ1 ball, or in the simplex: the part of the ℓ1 ball with no negative coordinate.
+    """
+
+    shape: Shape
+    entries: Array
+    radius: Array
+    kind: Kind = "box"
+    block: int = 1
+
+    @property
+    def count(self) -> int:
+        return len(self.entries)
+
+
+@dataclass(frozen=True, eq=False)
+class Combination:
+    """A deviation that is a sum of linear images of earlier ones. None is the identity."""
+
+    shape: Shape
+    terms: tuple[tuple[LinearMap | None, "Step"], ...]
+
+
+Step = Source | Combination
+
+
+class Curve(Protocol):
+    """A continuous function with a bound on `|f''|` between its kinks."""
+
+    @property
+    def kinks(self) -> tuple[float, ...]: ...
+
+    def value(self, x: Array, /) -> Array: ...
+
+    def curvature(self, low: Array, high: Array, /) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Remainder:
+    """Defines a deviation as `f(centre + d) - slope * d - middle`, where `d` is that of `operand`.
+
+    The arrays hold the flat `entries` only, where `centre + d` lies in `[low, high]` and the
+    deviation in `[-radius, radius]`. Elsewhere the deviation is zero.
+    """
+
+    operand: Step
+    function: Curve
+    entries: Array
+    centre: Array
+    low: Array
+    high: Array
+    slope: Array
+    middle: Array
+    radius: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Bilinear:
+    """Defines a deviation as `left[..., i, :] · right[..., j, :] - middle[..., i, j]`."""
+
+    left: Step
+    right: Step
+    middle: Array | float = 0.0
+
+
+Definition = Remainder | Bilinear
+
+
+@dataclass(eq=False)
+class Symbols:
+    """What the sets of one query share.
+
+    Attributes:
+        tape: Every deviation, in the order made. Replaying it costs one small network pass for
+            each direction, so refinement needs no stored generators.
+        definitions: Deviations that are known functions of earlier ones. These make the sets
+            polynomial.
+    """
+
+    workers: Workers
+    tape: list[Step] = field(default_factory=list)
+    definitions: dict[Step, Definition] = field(default_factory=dict)
