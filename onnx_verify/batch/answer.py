@@ -1,0 +1,26 @@
+"""What running one instance gives."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Word = Literal["sat", "unsat", "unknown", "timeout", "error"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The competition's word for the result, and what goes with it.
+
+    Attributes:
+        witness: After `sat`, the counterexample in the competition's format.
+        alarm: The error is that onnxruntime left the computed bounds.
+        memory: The largest resident size that was seen, in bytes.
+    """
+
+    result: Word
+    reason: str | None = None
+    witness: str | None = None
+    margin: float | None = None
+    alarm: bool = False
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    memory: int = 0

@@ -1,0 +1,127 @@
+"""Runs instances on a Dask cluster. The files travel with each task, so no disk is shared."""
+
+import tempfile
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+from distributed import Client, Future, KilledWorker, get_worker, wait
+from google.protobuf.message import DecodeError, Message
+
+from onnx_verify.batch.answer import Answer
+from onnx_verify.batch.instances import Instance
+from onnx_verify.batch.isolation import run_isolated, share_of_machine
+from onnx_verify.errors import InputError
+from onnx_verify.options import Options
+from onnx_verify.spec.files import read_bytes
+
+_PATIENCE_SECONDS = 30
+_MAX_MODEL_BYTES = 2**31
+
+
+def run_on_cluster(
+    instances: Sequence[Instance], options: Options, jobs: int | None, address: str
+) -> Generator[tuple[Instance, Answer], None, None]:
+    """The answers as they come. Dask gives the tasks of a lost worker to another."""
+    try:
+        client = Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        try:
+            yield from _run(client, deque(instances), options, jobs)
+        except (OSError, CancelledError):
+            raise InputError(f"the scheduler at {address} was lost; run again to resume") from None
+
+
+def _run(
+    client: Client, waiting: deque[Instance], options: Options, jobs: int | None
+) -> Iterator[tuple[Instance, Answer]]:
+    running: dict[Future[Answer], Instance] = {}
+    while waiting or running:
+        # Submitting only what can run keeps the files of a long list out of memory.
+        slots = jobs or max(sum(client.nthreads().values()), 1)
+        while waiting and len(running) < slots:
+            instance = waiting.popleft()
+            try:
+                parcel = _Parcel(*instance.files())
+            except InputError as error:
+                yield instance, Answer("error", str(error))
+                continue
+            limited = replace(options, timeout=instance.timeout)
+            running[client.submit(_run_parcel, parcel, limited, pure=False)] = instance
+        with suppress(TimeoutError):
+            wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
+        for future in [future for future in running if future.done()]:
+            yield running.pop(future), _answer(future)
+
+
+def _answer(future: "Future[Answer]") -> Answer:
+    failure = future.exception()
+    if isinstance(failure, KilledWorker):
+        return Answer("error", "every worker that took it died")
+    if failure is not None:
+        return Answer("error", f"its worker failed: {failure!r}")
+    return future.result()
+
+
+class _Parcel:
+    """The content of an instance's files, by their paths in a worker's scratch folder."""
+
+    def __init__(self, model: Path, query: Path) -> None:
+        self.model, self.query = f"model/{model.name}", f"property/{query.name}"
+        try:
+            self.files = {self.model: model.read_bytes(), self.query: query.read_bytes()}
+            for name in _external_weights(model):
+                self.files[f"model/{name}"] = (model.parent / name).read_bytes()
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _external_weights(model: Path) -> set[str]:
+    """The files in the model's folder that it refers to. The worker refuses any others."""
+    try:
+        proto = onnx.load_model_from_string(read_bytes(model, _MAX_MODEL_BYTES))
+    except DecodeError:
+        return set()
+    folder = model.parent.resolve()
+    return {
+        name
+        for name in _locations(proto)
+        if not Path(name).is_absolute() and ".." not in Path(name).parts
+        if (folder / name).resolve().is_relative_to(folder)
+    }
+
+
+def _locations(message: Any) -> Iterator[str]:
+    if isinstance(message, onnx.TensorProto):
+        yield from (entry.value for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _locations(inner)
+
+
+def _run_parcel(parcel: _Parcel, options: Options) -> Answer:
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    slots, limit = worker.state.nthreads, worker.memory_manager.memory_limit
+    if options.memory is None and limit:
+        options = replace(options, memory=limit // slots)
+    with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
+        for name, content in parcel.files.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(content)
+        # Dask cannot interrupt a task; it only marks one whose client has gone.
+        return run_isolated(
+            Path(scratch, parcel.model),
+            Path(scratch, parcel.query),
+            share_of_machine(options, slots),
+            lambda: task.state == "cancelled",
+        )

@@ -1,0 +1,100 @@
+"""Runs one instance in a process of its own, under a time limit and a memory cap."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import psutil
+
+from onnx_verify.batch.answer import Answer
+from onnx_verify.options import Options
+
+_COMMAND = (sys.executable, "-m", "onnx_verify.batch.worker")
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 0.5
+# The solver's budget counts its large arrays, and the cap counts the whole process.
+_BUDGET_SHARE = 0.8
+
+
+def share_of_machine(options: Options, jobs: int) -> Options:
+    """Fills in the threads and memory that each of `jobs` instances at a time may use."""
+    return replace(
+        options,
+        threads=options.threads or max(options.thread_count() // jobs, 1),
+        memory=options.memory or int(0.9 * psutil.virtual_memory().available / jobs),
+    )
+
+
+def run_isolated(
+    model: Path, query: Path, options: Options, cancelled: Callable[[], bool] = lambda: False
+) -> Answer:
+    """Whatever befalls the process, this gives an answer, and the process is gone by then."""
+    options = share_of_machine(options, 1).started()
+    assert options.memory is not None
+    with tempfile.TemporaryDirectory(prefix="onnx-verify-") as scratch:
+        reply, log = Path(scratch, "answer.json"), Path(scratch, "log")
+        job = {
+            "model": str(model.absolute()),
+            "property": str(query.absolute()),
+            "options": asdict(replace(options, memory=int(_BUDGET_SHARE * options.memory) + 1)),
+            "answer": str(reply),
+        }
+        with log.open("wb") as output:
+            # From this folder the process imports the same copy of the package as we did. In a
+            # session of its own it misses Ctrl-C, which would otherwise be recorded as its crash.
+            process = subprocess.Popen(
+                _COMMAND,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=Path(__file__).parents[2],
+                start_new_session=True,
+            )
+        with process:
+            try:
+                assert process.stdin is not None
+                with suppress(BrokenPipeError):
+                    process.stdin.write(json.dumps(job).encode() + b"\n")
+                stopped, peak = _watch(process, options, cancelled)
+            finally:
+                process.kill()
+        seconds = options.timeout - options.seconds_left()
+        answer = stopped or _read_answer(process.returncode, reply, log)
+    if seconds > options.timeout and answer.result in ("sat", "unsat"):
+        late = f"the answer {answer.result} came after the time limit"
+        answer = replace(answer, result="timeout", reason=late, witness=None)
+    return replace(answer, seconds=seconds, memory=peak)
+
+
+def _watch(
+    process: subprocess.Popen[bytes], options: Options, cancelled: Callable[[], bool]
+) -> tuple[Answer | None, int]:
+    """Waits for the end. Gives an answer if the process must be stopped, and its peak memory."""
+    assert options.memory is not None
+    watched, peak = psutil.Process(process.pid), 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, watched.memory_info().rss)
+        if peak > options.memory:
+            return Answer("error", f"it passed the memory cap of {options.memory >> 20} MB"), peak
+        if options.seconds_left() < -_GRACE_SECONDS:
+            return Answer("timeout", f"it was stopped at the limit of {options.timeout:g} s"), peak
+        if cancelled():
+            return Answer("error", "the batch was interrupted"), peak
+        time.sleep(_POLL_SECONDS)
+    return None, peak
+
+
+def _read_answer(status: int, reply: Path, log: Path) -> Answer:
+    if status == 0 and reply.exists():
+        return Answer(**json.loads(reply.read_bytes()))
+    how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+    last_words = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1:]
+    return Answer("error", ": ".join([f"its process {how}", *last_words])[:500])

@@ -1,0 +1,56 @@
+"""The process that answers one instance. Its job is a line of JSON on standard input."""
+
+import json
+import os
+import sys
+import threading
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from onnx_verify.batch.answer import Answer, Word
+from onnx_verify.errors import OnnxVerifyError, SoundnessAlarm
+from onnx_verify.options import Options
+
+_WORDS: dict[str, Word] = {
+    "verified": "unsat",
+    "falsified": "sat",
+    "unknown": "unknown",
+    "timeout": "timeout",
+}
+
+
+def _answer(model: str, query: str, options: Options) -> Answer:
+    import numpy as np
+
+    from onnx_verify import verify
+    from onnx_verify.spec.vnnlib import format_witness
+
+    try:
+        result = verify(query, model, options=options)
+    except OnnxVerifyError as error:
+        return Answer("error", str(error), alarm=isinstance(error, SoundnessAlarm))
+    witness = None
+    if result.counterexample is not None and result.outputs is not None:
+        x = np.concatenate([values.ravel() for values in result.counterexample.values()])
+        witness = format_witness(x, result.outputs)
+    return Answer(_WORDS[result.verdict], result.reason, witness, result.margin)
+
+
+def _end_with_parent() -> None:
+    """The parent holds the other end of standard input, which closes however the parent dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    answer = _answer(job["model"], job["property"], Options(**job["options"]))
+    answer = replace(answer, cpu_seconds=time.process_time())
+    Path(job["answer"]).write_text(json.dumps(asdict(answer)), encoding="utf-8")
+    os._exit(0)  # Tearing down the libraries would count against the time limit.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""What VNN-LIB 2.0 lets other tools ask of a solver: `--name`, `--version` and `supports`."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated
+
+from typer import Argument, Exit
+
+from onnx_verify.errors import InputError
+
+NAME = "onnx-verify"
+# The capabilities are spelled like options, so the command must let unknown options through.
+SUPPORTS_SETTINGS = {"ignore_unknown_options": True}
+
+
+def print_name(asked: bool) -> None:
+    if asked:
+        print(NAME)
+        raise Exit
+
+
+def print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version(NAME))
+        raise Exit
+
+
+def _operators() -> Iterable[str]:
+    from onnx_verify.graph import supported_operators
+
+    return sorted(supported_operators())
+
+
+def _opsets() -> Iterable[str]:
+    from onnx_verify.graph import OPSETS
+
+    return str(min(OPSETS)), str(max(OPSETS))
+
+
+# Each theory is listed with those that it contains. The standard reserves the float types for
+# solvers that account for rounding, so only `real` is claimed, though the others are read.
+_CAPABILITIES: dict[str, Callable[[], Iterable[str]]] = {
+    "--onnx-opset-versions": _opsets,
+    "--onnx-element-types": lambda: ["real"],
+    "--onnx-operators": _operators,
+    "--vnnlib-versions": lambda: ["1.0", "2.0"],
+    "--hidden-node-theories": lambda: ["NH"],
+    "--multiple-input-output-theories": lambda: ["SIO", "MIO"],
+    "--multiple-network-theories": lambda: ["SNET"],
+    "--multiple-node-comparison-theories": lambda: ["SNC", "MNC"],
+    "--arithmetic-complexity-theories": lambda: ["BND", "OUTC", "LIN"],
+    "--optimised-disjunctive-reasoning": lambda: ["true"],
+    "--serialise-assignments": lambda: ["true"],
+    "--unsat-proofs": lambda: ["false"],
+}
+
+
+def supports(
+    capability: Annotated[
+        str, Argument(metavar="CAPABILITY", help=f"One of {', '.join(_CAPABILITIES)}.")
+    ],
+) -> None:
+    """Report a capability, as VNN-LIB 2.0 asks of a solver."""
+    if capability not in _CAPABILITIES:
+        raise InputError(f"{capability!r} is none of the capabilities {', '.join(_CAPABILITIES)}")
+    print(*_CAPABILITIES[capability](), sep="\n")
