@@ -1,0 +1,210 @@
+"""From a graph and a box to a `Network`, with ranges for its units.
+
+Each layer is bounded as soon as it is reached. ReLUs that keep their sign on the whole box are
+folded into the affine maps, so that all later work is on the few that do not.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.branch.matrices import compact, matrix_of, require_room, selection
+from onnx_verify.branch.narrowing import quick_range, tuned_range, unsettled
+from onnx_verify.branch.network import INPUTS, RELATIVE, Affine, Layer, Network, Ranges
+from onnx_verify.branch.tuning import Relaxation
+from onnx_verify.branch.workers import Workers
+from onnx_verify.enclose.remainder import remainder_range
+from onnx_verify.errors import NoBound
+from onnx_verify.ir import Add, Elementwise, Function, Graph, Linear, Max, Node, Product, Shift
+from onnx_verify.ir.functions import RELU, SQUARE
+from onnx_verify.spec.regions import Box
+
+
+def supports(graph: Graph) -> bool:
+    """Whether branching can work on every operation of the graph."""
+    kinds = Linear | Add | Shift | Elementwise | Max | Product
+    return all(isinstance(node.operation, kinds) for node in graph.nodes)
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """A graph on a box.
+
+    Attributes:
+        found: The bounds on the arguments of each nonlinear step, with the folded ones.
+    """
+
+    box: Box
+    network: Network
+    ranges: Ranges
+    margins: Affine
+    found: list[Array]
+
+    def point(self, inputs: Array) -> Array:
+        """The point of the box that the network's scaled `inputs` stand for."""
+        point = np.array(self.box.middle(), dtype=np.float64)
+        free = self.box.high > self.box.low
+        point[free] += inputs * (self.box.high / 2 - self.box.low / 2)[free]
+        return self.box.project(point)
+
+
+def lower(
+    graph: Graph,
+    box: Box,
+    workers: Workers,
+    *,
+    layered: bool = False,
+    steps: int = 0,
+    earlier: Lowered | None = None,
+) -> Lowered:
+    """The graph as a network of units.
+
+    Args:
+        layered: Fold only where that halves a layer. Folding links each layer to all before it.
+        steps: How long to tune the slopes for the range of each unit.
+        earlier: A lowering of the same graph and box, whose bounds are kept where they are better.
+    """
+    builder = _Builder(box, workers, layered, steps, earlier)
+    values, last_uses = {0: builder.inputs}, graph.last_uses()
+    for value, node in enumerate(graph.nodes, 1):
+        workers.options.check_deadline()
+        operands = [values[used] for used in node.inputs]
+        values[value] = builder.apply(node, operands, [graph.shape(used) for used in node.inputs])
+        values = {v: kept for v, kept in values.items() if last_uses.get(v, math.inf) > value}
+    return Lowered(box, builder.network, builder.ranges, values[graph.output], builder.found)
+
+
+class _Builder:
+    def __init__(
+        self, box: Box, workers: Workers, layered: bool, steps: int, earlier: Lowered | None
+    ) -> None:
+        self._workers, self._layered, self._steps, self._earlier = workers, layered, steps, earlier
+        low, high = (np.ravel(end).astype(np.float64) for end in box.bounds())
+        free = np.flatnonzero(high > low)
+        spread = selection(free, len(low)).T * (high / 2 - low / 2)[free]
+        size = np.maximum(np.abs(low), np.abs(high))
+        terms = {INPUTS: compact(spread)} if len(free) else {}
+        self.inputs = Affine(terms, low / 2 + high / 2, size, RELATIVE * size)
+        ones, none = np.ones((len(free), 1)), np.zeros((0, 1))
+        self.network, self.ranges = Network(len(free)), Ranges(-ones, ones, none, none)
+        self.found: list[Array] = []
+        self._extents = {INPUTS: (-ones[:, 0], ones[:, 0])}
+
+    def apply(self, node: Node, operands: list[Affine], shapes: list[Shape]) -> Affine:
+        operation = node.operation
+        if isinstance(operation, Linear):
+            matrix = matrix_of(operation, shapes[0], self._workers.memory)
+            self._require_room(matrix, operands[0])
+            return operands[0].mapped(matrix)
+        if isinstance(operation, Add):
+            return sum(operands[1:], operands[0])
+        if isinstance(operation, Shift):
+            offset = np.broadcast_to(operation.offset, node.shape).astype(np.float64)
+            return operands[0] + Affine.constant(offset.ravel())
+        if isinstance(operation, Elementwise):
+            return self._activate(operation.function, operands[0])
+        if isinstance(operation, Max):
+            return self._maximum(operands[0], shapes[0][-1])
+        return self._product(operands, shapes)
+
+    def _require_room(self, matrix: Array, operand: Affine) -> None:
+        """The product has at most a full row for each of the matrix's, or one for each entry."""
+        width = sum(term.shape[1] for term in operand.terms.values())
+        per_row = sum(term.size for term in operand.terms.values()) / max(len(operand), 1)
+        entries = min(matrix.shape[0] * width, int(matrix.size * per_row))
+        require_room(entries // 2, self._workers.memory)
+
+    def _maximum(self, vector: Affine, width: int) -> Affine:
+        """A knockout tournament of `max(a, b) = b + relu(a - b)`."""
+        while width > 1:
+            places = np.arange(len(vector)).reshape(-1, width)
+            rivals, holders = places[:, : width // 2], places[:, width // 2 :]
+            lead = vector.rows(rivals.ravel()) + vector.rows(
+                holders[:, -(width // 2) :].ravel()
+            ).scaled(-1)
+            index = np.arange(rivals.size).reshape(rivals.shape)
+            index = np.pad(index, ((0, 0), (width % 2, 0)), constant_values=-1)
+            gain = self._activate(RELU, lead).mapped(selection(index.ravel(), rivals.size))
+            vector, width = vector.rows(holders.ravel()) + gain, holders.shape[1]
+        return vector
+
+    def _product(self, operands: list[Affine], shapes: list[Shape]) -> Affine:
+        """`4ab = (a + b)² - (a - b)²`, after scaling `a` and `b` to about the same width."""
+        left, right = (np.arange(math.prod(shape)).reshape(shape) for shape in shapes)
+        left, right = np.broadcast_arrays(left[..., :, None, :], right[..., None, :, :])
+        require_room(left.size * (self.network.inputs + self.network.units), self._workers.memory)
+        widths = np.array([np.diff(self._interval(part), axis=0).mean() for part in operands])
+        ratio = widths[1] / widths[0]
+        scale = 2.0 ** round(math.log2(ratio)) if 1e-30 < ratio < 1e30 else 1.0
+        a, b = operands[0].rows(left.ravel()).scaled(scale), operands[1].rows(right.ravel())
+        terms = self._activate(SQUARE, a + b) + self._activate(SQUARE, a + b.scaled(-1)).scaled(-1)
+        sums = selection(np.arange(left.size) // left.shape[-1], left.size // left.shape[-1]).T
+        return terms.mapped(compact(sums)).scaled(0.25 / scale)
+
+    def _interval(self, vector: Affine) -> Array:
+        middle, radius = vector.offset, vector.allowance
+        for source, term in vector.terms.items():
+            low, high = self._extents[source]
+            middle, radius = middle + term @ (low + high) / 2, radius + abs(term) @ (high - low) / 2
+        return np.array([middle - radius, middle + radius])
+
+    def _bounds(self, layer: Layer) -> Array:
+        """Lower and upper bounds on the layer's arguments, each method on what the last left."""
+        argument, workers = layer.argument, self._workers
+        bounds = self._interval(argument)
+
+        def meet(entries: Array | slice, other: Array) -> None:
+            bounds[0, entries] = np.fmax(bounds[0, entries], other[0])
+            bounds[1, entries] = np.fmin(bounds[1, entries], other[1])
+
+        if self._earlier is not None:
+            meet(slice(None), self._earlier.found[len(self.found)])
+        if argument.terms.keys() - {INPUTS}:
+            entries = np.flatnonzero(unsettled(layer, *bounds))
+            meet(entries, quick_range(self.network, self.ranges, argument, entries, workers))
+            if self._steps:
+                entries = np.flatnonzero(unsettled(layer, *bounds))
+                relaxation = Relaxation(self.network, self.ranges)
+                meet(entries, tuned_range(relaxation, argument, entries, self._steps, workers))
+        self.found.append(bounds)
+        return bounds
+
+    def _activate(self, function: Function, argument: Affine) -> Affine:
+        layer = Layer(function, argument, slice(0))
+        low, high = self._bounds(layer)
+        least, most = remainder_range(function, 0.0, low, high)
+        if not np.isfinite([low, high, least, most]).all():
+            raise NoBound(f"{function.name} has no finite bound on the range of its input")
+
+        kept, folded = np.ones(len(low), bool), np.zeros(len(low), bool)
+        if layer.is_relu:
+            kept, folded = unsettled(layer, low, high), (low >= 0) & (high > 0)
+            if self._layered and folded.sum() < kept.sum():
+                kept, folded = kept | folded, np.zeros_like(folded)
+        passed = selection(np.where(folded, np.arange(len(low)), -1), len(low))
+        result = argument.mapped(passed)
+        result = replace(result, size=self._size(result))
+        if not kept.any():
+            return result
+
+        number, first, index = len(self.network.layers), self.network.units, np.flatnonzero(kept)
+        layer = Layer(function, argument.rows(index), slice(first, first + len(index)))
+        self.network = replace(self.network, layers=(*self.network.layers, layer))
+        self.ranges = replace(
+            self.ranges,
+            low=np.vstack([self.ranges.low, low[index, None]]),
+            high=np.vstack([self.ranges.high, high[index, None]]),
+        )
+        size = np.where(kept, np.maximum(np.abs(least), np.abs(most)), 0)
+        self._extents[number] = least[index], most[index]
+        units = {number: compact(selection(index, len(low)).T)}
+        return result + Affine(units, np.zeros(len(low)), size, RELATIVE * size)
+
+    def _size(self, vector: Affine) -> Array:
+        """Afresh from the terms, which is far less than the product of absolute matrices."""
+        size = np.abs(vector.offset)
+        for source, term in vector.terms.items():
+            size = size + abs(term) @ np.abs(self._extents[source]).max(0)
+        return size

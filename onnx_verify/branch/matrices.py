@@ -1,0 +1,95 @@
+"""Linear operations as explicit matrices, sparse where that is quicker."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.errors import NoBound
+from onnx_verify.ir import Conv, Dense, Linear, Rearrange, Scale
+
+Matrix: TypeAlias = Any  # a NumPy array or a SciPy CSR array
+
+SPARSE_COST = 25  # a sparse product takes as long for one entry as BLAS for this many
+SMALL = 4096  # up to this many entries, the overhead of a sparse product outweighs its gain
+
+
+def cost(matrix: Matrix) -> int:
+    """The time of a product with one vector of a batch, in dense multiplications."""
+    return int(matrix.size * (SPARSE_COST if sparse.issparse(matrix) else 1))
+
+
+def dense(matrix: Matrix) -> Array:
+    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+
+
+def nonzeros(matrix: Matrix) -> int:
+    return int(matrix.count_nonzero() if sparse.issparse(matrix) else np.count_nonzero(matrix))
+
+
+def compact(matrix: Matrix) -> Matrix:
+    """The same matrix in the quicker of the two formats."""
+    entries = math.prod(matrix.shape)
+    if entries > SMALL and nonzeros(matrix) * SPARSE_COST < entries:
+        return sparse.csr_array(matrix)
+    return dense(matrix)
+
+
+def selection(index: Array, size: int) -> Matrix:
+    """The matrix that gives `x[index]`, and zero where `index` is -1."""
+    rows = np.flatnonzero(index >= 0)
+    return sparse.csr_array((np.ones(len(rows)), (rows, index[rows])), shape=(len(index), size))
+
+
+def require_room(entries: int, memory: int) -> None:
+    """Refuses a matrix that, with the copies made of it, would not fit in `memory` bytes."""
+    if 64 * entries > memory:
+        raise NoBound("the layers are too large to branch on within the memory budget")
+
+
+def matrix_of(operation: Linear, shape: Shape, memory: int) -> Matrix:
+    """The matrix of `operation` from a flat input of `shape` to its flat output."""
+    size = math.prod(shape)
+    if isinstance(operation, Rearrange):
+        return selection(operation.index.ravel(), size)
+    if isinstance(operation, Scale):
+        return sparse.diags_array(np.broadcast_to(operation.factor, shape).ravel(), format="csr")
+    if isinstance(operation, Conv):
+        return _convolution(operation, shape, memory)
+    if isinstance(operation, Dense) and size == shape[-1]:
+        return compact(operation.weight.reshape(size, -1).T)
+    return _row_by_row(operation, shape, memory)
+
+
+def _row_by_row(operation: Linear, shape: Shape, memory: int) -> Matrix:
+    """One probe sets the same entry of every row, as the rows do not mix."""
+    assert operation.reach == "row"
+    width, rows = shape[-1], math.prod(shape[:-1])
+    require_room(width * max(math.prod(operation.output_shape(shape)), rows * width), memory)
+    probes = np.broadcast_to(np.eye(width)[:, None], (width, rows, width)).reshape(width, *shape)
+    blocks = operation.apply(probes).reshape(width, rows, -1).transpose(1, 2, 0)
+    return compact(sparse.bsr_array((blocks, np.arange(rows), np.arange(rows + 1))))
+
+
+def _convolution(conv: Conv, shape: Shape, memory: int) -> Matrix:
+    output = conv.output_shape(shape)
+    taps, places = conv.weight[0].size, math.prod(output[2:])
+    require_room(math.prod(output) * taps, memory)
+    index = np.arange(math.prod(shape)).reshape(shape)
+    index = np.pad(index, ((0, 0), (0, 0), *conv.pads), constant_values=-1)
+    windows = []
+    for offsets in np.ndindex(conv.weight.shape[2:]):
+        axes = zip(offsets, conv.dilations, conv.strides, output[2:], strict=True)
+        window = (slice(o * d, o * d + (n - 1) * s + 1, s) for o, d, s, n in axes)
+        windows.append(index[(..., *window)])
+    # Both are laid out as [image, group, channel of the group, place, tap].
+    columns, values = np.broadcast_arrays(
+        np.stack(windows, axis=2).reshape(shape[0], conv.groups, 1, taps, places).mT,
+        conv.weight.reshape(conv.groups, -1, 1, taps),
+    )
+    inside = columns >= 0
+    starts = np.append(0, np.cumsum(inside.sum(-1)))
+    entries = (values[inside], columns[inside], starts)
+    return compact(sparse.csr_array(entries, shape=(math.prod(output), math.prod(shape))))

@@ -1,0 +1,191 @@
+"""Verdicts and bounds of the whole search, against brute force."""
+
+import itertools
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+from random_networks import add_layer, confirm_in, perceptron, shifted
+from scipy.optimize import linprog, minimize
+
+from onnx_verify import branch
+from onnx_verify.branch import strategy
+from onnx_verify.ir import Add, Dense, Elementwise, Graph, Max, Product, Rearrange, Softmax
+from onnx_verify.ir.functions import GELU, LOG, RELU, SIGMOID, SIN, TANH
+from onnx_verify.options import Options
+from onnx_verify.spec.conditions import Formula
+from onnx_verify.spec.regions import Box
+
+FIRST = Formula("any", (0,))
+
+
+@pytest.fixture(params=["inputs", "units"])
+def splitting(request, monkeypatch):
+    monkeypatch.setattr(strategy, "FEW_INPUTS", 100 if request.param == "inputs" else -1)
+
+
+def cube(size, radius=1.0):
+    return Box(np.full(size, -radius), np.full(size, radius))
+
+
+def search(graph, box, formula=FIRST, confirm=None, **settings):
+    options = Options(**{"threads": 1, "timeout": 30, **settings})
+    confirm = confirm or partial(confirm_in, graph, formula, box)
+    return branch.search(graph, box, formula, options, confirm)
+
+
+def lowest_on_square(graph, formula):
+    axis = np.linspace(-1, 1, 151)
+    points = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
+    safety = formula.safety(graph.evaluate(points))
+
+    def at(point):
+        return formula.safety(graph.evaluate(np.clip(point, -1, 1)[None]))[0]
+
+    return min(minimize(at, points[i], method="Nelder-Mead").fun for i in np.argsort(safety)[:2])
+
+
+def assert_decides_near(graph, box, formula, lowest, gap):
+    safe = search(shifted(graph, [gap - lowest]), box, formula)
+    assert safe.proved
+    assert 0 < safe.bound <= gap
+    broken = search(shifted(graph, [-gap - lowest]), box, formula)
+    assert not broken.proved
+    assert broken.counterexample is not None
+    assert broken.bound <= -gap
+
+
+@pytest.mark.parametrize("function", [RELU, SIGMOID, TANH, GELU, SIN], ids=lambda f: f.name)
+def test_decides_both_sides_of_the_minimum(splitting, function):
+    graph = perceptron([2, 6, 6, 1], seed=2, function=function)
+    assert_decides_near(graph, cube(2), FIRST, lowest_on_square(graph, FIRST), 3e-3)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        Formula("all", (0, 1, 2)),
+        Formula("any", (0, 1, 2)),
+        Formula("all", (3,), (Formula("any", (0,), (Formula("all", (1, 2)),)),)),
+    ],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_formulas(splitting, formula, seed):
+    graph = perceptron([2, 10, 10, 4], seed)
+    graph = shifted(graph, -graph.evaluate(np.zeros((1, 2)))[0])
+    assert_decides_near(graph, cube(2), formula, lowest_on_square(graph, formula), 2e-3)
+
+
+@pytest.mark.parametrize("kind", ["skip", "max", "product"])
+def test_other_operations(splitting, kind):
+    random, graph = np.random.default_rng(1), Graph((2,))
+    first = add_layer(graph, 0, 6, random)
+    second = add_layer(graph, graph.add(Elementwise(RELU), first), 6, random)
+    if kind == "skip":
+        value = graph.add(Elementwise(RELU), graph.add(Add(), first, second, first))
+    else:
+        rows = [graph.add(Rearrange(np.arange(6).reshape(2, 3)), v) for v in (first, second)]
+        value = graph.add(Max(), rows[1]) if kind == "max" else graph.add(Product(), *rows)
+        value = graph.add(Rearrange(np.arange(np.prod(graph.shape(value)))), value)
+    add_layer(graph, value, 1, random)
+    assert branch.supports(graph)
+    assert_decides_near(graph, cube(2), FIRST, lowest_on_square(graph, FIRST), 2e-2)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_matches_every_sign_pattern_in_many_dimensions(seed):
+    graph = perceptron([20, 7, 1], seed)
+    inner, shift, _, outer, offset = (vars(node.operation) for node in graph.nodes)
+    lowest = np.inf
+    for signs in map(np.array, itertools.product([-1, 1], repeat=7)):
+        weights = outer["weight"][:, 0] * (signs > 0)
+        limits = -(inner["weight"] * signs).T, shift["offset"] * signs
+        piece = linprog(inner["weight"] @ weights, *limits, bounds=(-1, 1))
+        if piece.success:
+            lowest = min(lowest, piece.fun + weights @ shift["offset"] + offset["offset"][0])
+    assert_decides_near(graph, cube(20), FIRST, lowest, 1e-5)
+
+
+def test_a_conjunction_is_bounded_jointly(splitting):
+    """x ≤ -0.1 and x ≥ 0.1 can each hold, but not both."""
+    graph = Graph((1,))
+    graph.add(Dense(np.array([[1.0, -1.0]])), 0)
+    finding = search(shifted(graph, [0.1, 0.1]), cube(1), Formula("all", (0, 1)))
+    assert finding.proved
+    assert finding.branches <= 1
+
+
+def test_a_violation_that_cannot_be_replayed_is_never_a_proof(splitting):
+    graph = perceptron([2, 5, 1], seed=4)
+    graph = shifted(graph, [-1e-4 - lowest_on_square(graph, FIRST)])
+    finding = search(graph, cube(2), confirm=lambda point: None, timeout=0.5)
+    assert not finding.proved
+    assert finding.counterexample is None
+    assert finding.bound <= -1e-4
+    assert finding.reason
+
+
+def test_a_margin_that_touches_zero_is_not_proved(splitting):
+    graph = Graph((2,))
+    graph.add(Dense(np.ones((2, 1))), graph.add(Elementwise(RELU), 0))
+    assert not search(graph, cube(2), confirm=lambda point: None, timeout=0.3).proved
+
+
+def test_cancellation_does_not_fake_a_proof(splitting):
+    """In real arithmetic the margin is x - 0.5; in float64 the 0.75 that is taken off is lost."""
+    graph = Graph((1,))
+    graph.add(Dense(np.ones((1, 1))), 0)
+    for offset in (1e17, -0.75, -1e17, 0.25):
+        graph = shifted(graph, [offset])
+    box = Box(np.zeros(1), np.ones(1))
+    assert not search(graph, box, confirm=lambda point: None, timeout=0.3).proved
+
+
+def test_a_box_of_one_point():
+    graph, point = perceptron([3, 5, 1], function=TANH), np.full(3, 0.5)
+    assert_decides_near(graph, Box(point, point), FIRST, graph.evaluate(point[None])[0, 0], 1e-3)
+
+
+def test_an_undefined_function_gives_a_reason():
+    graph = Graph((1,))
+    graph.add(Elementwise(LOG), 0)
+    finding = search(shifted(graph, [100]), cube(1))
+    assert not finding.proved
+    assert "log" in finding.reason
+
+
+def hard_case():
+    graph = perceptron([30, 60, 60, 60, 1])
+    return shifted(graph, [4.0]), cube(30)
+
+
+def test_the_deadline_leaves_a_bound_and_progress(splitting):
+    graph, box = hard_case()
+    seen, start = [], time.monotonic()
+    options = Options(timeout=1.0, threads=2)
+    finding = branch.search(graph, box, FIRST, options, lambda _: None, lambda *at: seen.append(at))
+    assert time.monotonic() - start < 10
+    assert not finding.proved
+    assert "time limit" in finding.reason
+    assert -np.inf < finding.bound <= 0
+    assert np.all(np.diff([bound for _, bound in seen]) >= 0)
+    assert all(0 <= share < 1 for share, _ in seen)
+
+
+def test_too_little_memory_gives_a_reason():
+    finding = search(*hard_case(), memory=20_000)
+    assert not finding.proved
+    assert "memory" in finding.reason
+
+
+def test_two_threads_prove_the_same(splitting):
+    graph = perceptron([2, 16, 16, 1], seed=5)
+    graph = shifted(graph, [1e-3 - lowest_on_square(graph, FIRST)])
+    assert search(graph, cube(2), threads=2).proved
+
+
+def test_softmax_is_not_supported():
+    graph = Graph((2,))
+    graph.add(Softmax(np.zeros(2)), 0)
+    assert not branch.supports(graph)
