@@ -99,7 +99,7 @@ def from_ids(
 
 
 def word_spans(text: str, lists: WordLists) -> Iterator[tuple[int, int]]:
-    """What stands between spaces is a word if it is listed; otherwise its punctuation is cut off."""
+    """What stands between spaces is a word if it is listed, or else without its punctuation."""
     for chunk in re.finditer(r"\S+", text):
         if _listed(chunk[0], lists):
             yield chunk.span()

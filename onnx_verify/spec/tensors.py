@@ -19,7 +19,7 @@ from onnx_verify.spec.files import format_of, read_bytes
 
 MAX_ARRAY_BYTES = 1 << 30
 MAX_PIXELS = 1 << 26
-_CHANNEL_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_CHANNEL_MODES = {3: "RGB", 1: "L", 4: "RGBA"}  # the likeliest first
 
 
 class Port(Protocol):
@@ -143,10 +143,9 @@ def _in_shape(array: Array, port: Port) -> Array:
         candidates += [array[None, None], array[None, :, :, None]]
     if array.shape[:1] == (1,):
         candidates.append(array[0])
-    if len(wanted) in (3, 4):
-        pictures = [given for given in candidates if given.ndim == len(wanted)]
-        candidates += [np.moveaxis(a, -1, -3) for a in pictures if _is_picture(a, wanted, -1)]
-        candidates += [np.moveaxis(a, -3, -1) for a in pictures if _is_picture(a, wanted, -3)]
+    if len(wanted) == 4 and (axis := channel_axis(wanted)) is not None:
+        other = -1 if axis == -3 else -3
+        candidates += [np.moveaxis(given, other, axis) for given in candidates if given.ndim == 4]
     # Flattening is safe only where no channel order has to be guessed.
     if np.squeeze(array).ndim <= 2 and array.size in wanted:
         candidates.append(array.reshape([size if size == array.size else 1 for size in wanted]))
@@ -162,10 +161,6 @@ def _in_shape(array: Array, port: Port) -> Array:
     )
 
 
-def _is_picture(array: Array, wanted: Sequence[int | None], axis: int) -> bool:
-    return len(wanted) == 4 and array.shape[axis] in _CHANNEL_MODES
-
-
 def describe_shape(shape: Sequence[int | None]) -> str:
     return "[" + ", ".join("any" if size is None else str(size) for size in shape) + "]"
 
@@ -173,7 +168,7 @@ def describe_shape(shape: Sequence[int | None]) -> str:
 def channel_axis(shape: Sequence[int | None]) -> int | None:
     """Where a picture of this shape has its channels, counted from the end."""
     axes = (-3, -1) if len(shape) in (3, 4) else ()
-    return next((axis for axis in axes if shape[axis] in _CHANNEL_MODES), None)
+    return next((a for count in _CHANNEL_MODES for a in axes if shape[a] == count), None)
 
 
 def _read_picture(path: Path, port: Port) -> Fitted:
