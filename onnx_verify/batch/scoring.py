@@ -1,6 +1,6 @@
 """Scores results against known answers, as the competition does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,7 +67,7 @@ def read_expected(path: Path, keys: Iterable[Key]) -> dict[Key, Known]:
     return known
 
 
-def score(rows: Sequence[Row], expected: dict[Key, Known]) -> Score:
+def score(rows: Sequence[Row], expected: Mapping[Key, Known]) -> Score:
     agreed, unchecked, disagreements = 0, 0, []
     for row in rows:
         known = expected.get(row.key())

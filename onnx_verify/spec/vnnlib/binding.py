@@ -68,12 +68,14 @@ def split_input(point: Array, shapes: dict[str, Shape]) -> dict[str, Array]:
 
 
 def _flat_shapes(query: Property, inputs: Sequence[Port]) -> dict[str, Shape]:
-    """Free axes have length one, but for the last one of a lone input, which takes the rest."""
+    """Free axes have length one, unless a lone input has just one beside its batch axis."""
     declared = [[None] if port.shape is None else list(port.shape) for port in inputs]
     shapes = [[length or 1 for length in shape] for shape in declared]
-    free = [axis for axis, length in enumerate(declared[0]) if length is None] if inputs else []
-    if len(inputs) == 1 and len([axis for axis in free if axis]) <= 1 and free:
-        shapes[0][free[-1]] = max(query.input_size // math.prod(shapes[0]), 1)
+    if len(inputs) == 1:
+        first = int(len(declared[0]) > 1)
+        if declared[0][first:].count(None) == 1:
+            rest = max(query.input_size // math.prod(shapes[0]), 1)
+            shapes[0][declared[0].index(None, first)] = rest
     if sum(map(math.prod, shapes)) != query.input_size:
         takes = " and ".join(map(_shape_text, declared)) or "nothing"
         raise InputError(

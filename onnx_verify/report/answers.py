@@ -1,0 +1,195 @@
+"""The page for one query, for the radius of each token, or for the cases of a data set."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from decimal import ROUND_CEILING, ROUND_FLOOR
+from pathlib import Path
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from onnx_verify.report.page import Cell, cell, facts, number, section, table, tag, write_page
+from onnx_verify.report.sentences import BLUE, shaded
+from onnx_verify.solve.result import Answer, RadiusResult, Result, SynonymResult
+
+if TYPE_CHECKING:
+    from onnx_verify.crosscheck import Crosscheck
+
+_MOST_CLASSES = 16
+_MEANINGS = {
+    "verified": "No input in the region violates the property, in real arithmetic.",
+    "falsified": "An input in the region violates the property.",
+}
+
+
+def write_report(
+    path: Path, title: str, answers: Sequence[Answer], check: "Crosscheck | None" = None
+) -> None:
+    """`check` adds its samples and the tightness of each layer, and may also stand alone."""
+    answer = answers[0] if len(answers) == 1 else None
+    radii = [each for each in answers if isinstance(each, RadiusResult)]
+    if answer is not None:
+        heading, *parts = _single(answer)
+    elif not answers:
+        word = "failed" if check and check.violations else "passed"
+        heading, parts = tag("h1", f"cross-check {word}", class_=word), []
+    elif len(radii) == len(answers) and _are_one_sentence(radii):
+        heading, *parts = _each_token(radii)
+    else:
+        heading, *parts = _cases(answers)
+    write_page(path, title, heading, [*parts, *_scores(answer, check), *_layers(check)])
+
+
+def _class(answer: Answer, index: int | None) -> str:
+    return "" if index is None else answer.classes[index] if answer.classes else str(index)
+
+
+def _rounded(value: float | None, rounding: str) -> str:
+    return "" if value is None else number(value, rounding)
+
+
+def _single(answer: Answer) -> Iterator[Element]:
+    from onnx_verify.report.counterexample import counterexample_section
+
+    own: list[tuple[str, str]] = []
+    if isinstance(answer, RadiusResult):
+        yield tag("h1", f"radius {number(answer.radius, ROUND_FLOOR)} proved")
+        own.append(("broken at radius", _rounded(answer.attack_radius, ROUND_CEILING)))
+    elif isinstance(answer, Result):
+        yield tag("h1", answer.verdict, class_=answer.verdict)
+        yield tag("p", _MEANINGS.get(answer.verdict, answer.reason))
+        margin = None if answer.verdict == "falsified" else answer.margin
+        own += [("margin, at least", _rounded(margin, ROUND_FLOOR)), ("stage", answer.stage)]
+    if isinstance(answer, SynonymResult):
+        own.append(("sentences", f"{answer.sentences:,}"))
+    yield _facts(answer, answer.region, own, answer.seconds)
+    if (shown := counterexample_section(answer)) is not None:
+        yield shown
+    elif answer.tokens:
+        marks = dict.fromkeys(answer.positions or (), (0.0, ""))
+        yield section("Sentence", "The blue tokens may vary.", shaded(answer.tokens, marks, BLUE))
+
+
+def _facts(answer: Answer, region: str, own: Sequence[tuple[str, str]], seconds: float) -> Element:
+    other = answer.predicted if answer.predicted != answer.label else None
+    return facts(
+        [
+            ("class", _class(answer, answer.label)),
+            ("the input itself gets", _class(answer, other)),
+            ("region", region),
+            *own,
+            ("method", f"{answer.method}, {seconds:.1f} s"),
+            *(("note", note) for note in answer.notes),
+        ]
+    )
+
+
+def _are_one_sentence(radii: Sequence[RadiusResult]) -> bool:
+    positions = {each.positions for each in radii if len(each.positions or ()) == 1}
+    sentences = {(each.id, each.tokens) for each in radii}
+    return len(positions) == len(radii) and len(sentences) == 1 and radii[0].tokens is not None
+
+
+def _each_token(radii: Sequence[RadiusResult]) -> Iterator[Element]:
+    tokens = radii[0].tokens or ()
+    by_position = {position: each for each in radii for position in each.positions or ()}
+    marks = {i: (each.radius, number(each.radius, ROUND_FLOOR)) for i, each in by_position.items()}
+    yield tag("h1", "Proved radius of each token")
+    yield shaded(tokens, marks, BLUE)
+    yield tag("p", "A darker token may move further without changing the class.", class_="aside")
+    yield _facts(radii[0], "", [], sum(each.seconds for each in radii))
+    yield table(
+        ["position", "token", "proved radius", "broken at radius", "seconds"],
+        ([i, tokens[i], *_radii(each), each.seconds] for i, each in by_position.items()),
+    )
+
+
+def _radii(answer: Answer) -> list[Cell]:
+    if not isinstance(answer, RadiusResult):
+        return [None, None]
+    broken = None if answer.attack_radius is None else cell(answer.attack_radius, ROUND_CEILING)
+    return [cell(answer.radius, ROUND_FLOOR), broken]
+
+
+def _verdict(answer: Answer) -> list[Cell]:
+    if not isinstance(answer, Result):
+        return [None, None]
+    margin = None if answer.margin is None else cell(answer.margin, ROUND_FLOOR)
+    return [tag("td", answer.verdict, class_=answer.verdict), margin]
+
+
+def _cases(answers: Sequence[Answer]) -> Iterator[Element]:
+    def row(each: Answer) -> list[Cell]:
+        moved = each.positions[0] if each.positions and len(each.positions) == 1 else None
+        classes = _class(each, each.label), _class(each, each.predicted)
+        return [each.id, moved, *classes, *_verdict(each), *_radii(each), each.seconds]
+
+    counts = Counter(each.verdict for each in answers if isinstance(each, Result))
+    yield tag("h1", f"{len(answers)} queries")
+    yield facts([*((word, str(n)) for word, n in counts.items()), ("method", answers[0].method)])
+    headings = ["case", "position", "label", "predicted", "verdict", "margin"]
+    yield table([*headings, "proved radius", "broken at radius", "seconds"], map(row, answers))
+
+
+def _scores(answer: Answer | None, check: "Crosscheck | None") -> Iterator[Element]:
+    from onnx_verify.report import charts
+
+    sources = [each for each in (answer, check) if each and not isinstance(each, RadiusResult)]
+    ends = [(getattr(each, "lower", None), getattr(each, "upper", None)) for each in sources]
+    bounds = next(((low, high) for low, high in ends if low is not None and high is not None), None)
+    samples = None if check is None else check.outputs
+    broken = answer.outputs if isinstance(answer, Result) else None
+    ranked = broken if bounds is None else bounds[1]
+    if ranked is None:
+        return
+    classes = answer.classes if answer else ()
+    order = np.argsort(-ranked, kind="stable")
+    if answer and answer.label is not None:
+        order = np.array([answer.label, *order[order != answer.label]])
+    rows = np.sort(order[:_MOST_CLASSES])
+    figure = charts.score_bounds(
+        [classes[row] if classes else f"Y_{row}" for row in rows],
+        bounds and (bounds[0][rows], bounds[1][rows]),
+        None if samples is None else samples[:, rows],
+        None if broken is None else broken[rows],
+    )
+    explanation = "Scores move together, so their ranges may overlap although the margin is proved."
+    if len(rows) < len(ranked):
+        explanation += f" These are the highest {len(rows)} of {len(ranked)}."
+    chart = charts.embedded(figure, "Bounds on each score, with sampled scores")
+    yield section("Class scores" if classes else "Outputs", explanation, chart)
+
+
+def _layers(check: "Crosscheck | None") -> Iterator[Element]:
+    from onnx_verify.report import charts
+
+    if check is None or not check.layers:
+        return
+    layers = check.layers
+    figure = charts.tightness(
+        [each.tightness for each in layers], [each.violations > 0 for each in layers]
+    )
+    listing = table(
+        ["#", "tensor", "operation", "bound width", "sampled width", "ratio", "violations"],
+        (
+            [
+                place,
+                each.name,
+                each.operation,
+                each.bound_width,
+                each.sampled_width,
+                each.tightness,
+                each.violations,
+            ]
+            for place, each in enumerate(layers, 1)
+        ),
+    )
+    outcome = check.failure if check.violations else "None left its bounds"
+    yield section(
+        "Tightness by layer",
+        f"The width of the bounds over that of {check.samples} samples in onnxruntime; "
+        f"a step up is where precision is lost. {outcome}.",
+        charts.embedded(figure, "Bound width over sampled width for each tensor"),
+        tag("details", tag("summary", f"All {len(layers)} tensors"), listing),
+    )

@@ -1,0 +1,258 @@
+import gzip
+import itertools
+import operator
+import time
+from functools import reduce
+
+import numpy as np
+import pytest
+import vnnlib
+
+from onnx_verify.errors import InputError, OutOfTime
+from onnx_verify.options import Options
+from onnx_verify.spec.vnnlib import read_property, source, splitting
+from vnnlib_texts import HEADER, UNIT_BOX, declared, holds, parsed, random_proposition, violates
+
+
+def test_a_robustness_property_is_one_box_and_one_disjunction():
+    query = parsed(
+        HEADER
+        + """(assert (<= X_0 1)) (assert (>= X_0 -2.5e-1)) ; comment (with a bracket
+        (assert (and (>= 3. X_1) (<= (- .5) X_1)))
+        (assert (or (and (>= Y_1 Y_0)) (and (>= Y_1 1E2))))"""
+    )
+    (case,) = query.cases
+    assert (case.box.low.tolist(), case.box.high.tolist()) == ([-0.25, -0.5], [1, 3])
+    assert (case.condition.formula.kind, case.condition.formula.atoms) == ("any", (0, 1))
+    assert case.condition.outputs.tolist() == [[1, -1], [0, -1]]
+    assert case.condition.offset.tolist() == [0, 100]
+    assert case.condition.inputs is None
+
+
+@pytest.mark.parametrize(("product", "copies"), [(1024, 2**20), (2, 2**20), (1024, 0)])
+def test_cases_mean_what_the_text_says(monkeypatch, product, copies):
+    monkeypatch.setattr(splitting, "MAX_PRODUCT", product)
+    monkeypatch.setattr(splitting, "_MAX_COPIES", copies)
+    random = np.random.default_rng(0)
+    grid = [-1, -0.5, 0, 0.5, 1]
+    seen = set()
+    for _ in range(120):
+        assertions = [random_proposition(random, depth=3) for _ in range(random.integers(1, 4))]
+        text = HEADER + UNIT_BOX + "".join(f"(assert {each})" for each in assertions)
+        try:
+            cases = list(parsed(text).cases)
+        except InputError as error:
+            assert "the region is empty" in str(error)
+            cases = []
+        for x in itertools.product(grid, repeat=2):
+            y = random.choice(grid, 2)
+            truth = all(holds(each, x, y) for each in assertions)
+            assert violates(cases, np.array(x), y) == truth, text
+            seen.add(truth)
+    assert seen == {True, False}
+
+
+def test_alternatives_with_the_same_box_become_one_case():
+    options = [f"(and (>= X_0 {low}) (<= X_0 1) (>= Y_0 {k}))" for low in (0, 0.5) for k in (1, 2)]
+    query = parsed(f"{HEADER}{UNIT_BOX}(assert (or {' '.join(options)}))")
+    assert [case.box.low[0] for case in query.cases] == [0, 0.5]
+    assert [case.condition.offset.tolist() for case in query.cases] == [[1, 2], [1, 2]]
+
+
+def test_a_conjunction_of_disjunctions_is_not_multiplied_out():
+    gaps = "".join(
+        f"(assert (or (and (>= X_{i} 0) (<= X_{i} 1)) (and (>= X_{i} 2) (<= X_{i} 3))))"
+        f"(assert (or (>= Y_0 {i}) (>= Y_1 {i})))"
+        for i in range(60)
+    )
+    cases = parsed(declared(60, 2) + gaps).cases
+    assert len(cases) == 2
+    x, y = np.full(60, 2.5), np.array([0, 60.0])
+    assert violates(cases, x, y)
+    x[40] = 1.5
+    assert not violates(cases, x, y)
+
+
+def test_linear_constraints_on_inputs_go_into_the_condition():
+    (case,) = parsed(f"{HEADER}{UNIT_BOX}(assert (< (+ X_0 (* X_1 2)) (/ Y_0 4)))").cases
+    assert case.condition.inputs.tolist() == [[1, 2]]
+    assert case.condition.outputs.tolist() == [[-0.25, 0]]
+    assert case.condition.strict.tolist() == [True]
+
+
+def test_narrow_and_zero_width_inputs_keep_their_width():
+    bounds = "(assert (= X_0 0.1)) (assert (<= 1 X_1 1.0000000000000002)) (assert (<= Y_0 0))"
+    (case,) = parsed(HEADER + bounds).cases
+    assert (case.box.high - case.box.low).tolist() == [0, 2**-52]
+
+
+def test_constants_are_folded_without_cancellation():
+    bound = "(assert (<= (+ X_0 1e20) (+ 1e20 0.5)))"
+    assert parsed(HEADER + UNIT_BOX + bound).cases[0].box.high[0] == 0.5
+
+
+def test_a_strict_bound_keeps_a_witness_off_it():
+    box = parsed(f"{HEADER}{UNIT_BOX}(assert (> X_0 0.5))").cases[0].box
+    assert box.snap(np.zeros(2), np.dtype("float32"))[0] > 0.5
+
+
+def test_operators_folded_into_pairs_may_nest_thousands_deep():
+    chain = reduce(lambda rest, k: f"(or (>= Y_0 {k}) {rest})", range(2000), "(>= Y_1 0)")
+    (case,) = parsed(f"{HEADER}{UNIT_BOX}(assert {chain})").cases
+    assert len(case.condition.formula.atoms) == 2001
+
+
+ALTERNATING = "(or (<= Y_0 1) (and (<= Y_1 1) " * 70 + "true" + "))" * 70
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("(assert (<= X_2 1))", "'X_2' is neither a number nor a declared variable"),
+        ("(assert (<= Y_0 1,5))", "'1,5' is neither"),
+        ("(assert (<= Y_0 nan))", "'nan' is neither"),
+        ("(assert (<= X_0 1e999))", "outside the range"),
+        ("(assert (<= X_0 1e99999999999999999999))", "outside the range"),
+        ("(assert (<= (* 1e-999 Y_0) 0))", "outside the range"),
+        ("(assert (<= (* Y_0 Y_1) 1))", "only linear terms"),
+        ("(assert (<= (/ Y_0 0) 1))", "division by zero"),
+        ("(assert (<= Y_0))", "needs two operands"),
+        ("(assert (<= Y_0 1) (<= Y_1 1))", "takes one operand"),
+        ("(assert (or))", "cannot have 0 operands"),
+        ("(assert (xor true true))", "'xor' cannot stand inside `assert`"),
+        ("(assert (+ Y_0 1))", "cannot stand inside"),
+        ("(assert Y_0)", "expected `\\(`"),
+        ("(asert (<= Y_0 1))", "'asert' cannot stand as a command"),
+        ("(<= Y_0 1)", "cannot stand as a command"),
+        ("(assert (<= Y_0 1)", "never closed"),
+        ("(assert (<= Y_0 1)))", "closes nothing"),
+        ("(declare-const X_0 Real)", "declared twice"),
+        ("(declare-const X_2 Int)", "must be declared Real"),
+        ("(declare-const Z Real)", "must be named"),
+        ("(declare-const X_99999999 Real)", "more than 16,777,216 inputs"),
+        ("(declare-const X_2 Real)", "X_2 has no upper bound"),
+        ("(assert (>= X_1 2))", "the region is empty: X_1 must be at least 2.0 and at most 1.0"),
+        pytest.param("(assert " + "(not " * 10_001, "nest more than 10,000", id="nesting"),
+        pytest.param(f"(assert {ALTERNATING})", "alternate more than 64", id="alternation"),
+    ],
+)
+def test_errors_give_the_line(line, message):
+    start = HEADER + UNIT_BOX
+    with pytest.raises(InputError, match=f"line {start.count(chr(10)) + 1}: .*{message}"):
+        parsed(start + line + "\n\n")
+
+
+def test_an_input_that_one_alternative_leaves_unbounded_is_refused():
+    options = "(assert (or (and (>= X_0 0) (<= X_0 1)) (>= X_0 2)))"
+    with pytest.raises(InputError, match="X_0 has no upper bound in one of the alternatives"):
+        parsed(declared(1, 1) + options)
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_files_as_other_systems_save_them(tmp_path, newline):
+    text = f"{HEADER}; ends here\n{UNIT_BOX}; caf\n(assert (<= Y_0 7))".replace("\n", newline)
+    path = tmp_path / "p.vnnlib.gz"
+    path.write_bytes(gzip.compress(text.encode("utf-8-sig").replace(b"caf", b"caf\xe9")))
+    assert read_property(path).cases[0].condition.offset.tolist() == [-7]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.vnnlib", None, "No such file"),
+        ("p.vnnlib", b"", "declares no inputs"),
+        ("p.vnnlib", HEADER.encode("utf-16"), "not UTF-8"),
+        ("p.vnnlib.gz", gzip.compress(HEADER.encode())[:-9], "ended before"),
+        ("p.vnnlib.gz", gzip.compress(b" " * 2**23), "more than 4 MiB"),
+    ],
+    ids=["missing", "empty", "utf-16", "truncated", "too large"],
+)
+def test_unreadable_files_are_refused(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(source, "MAX_CHARACTERS", 2**22)
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_property(tmp_path / name)
+
+
+def test_parsing_stops_at_the_deadline():
+    with pytest.raises(OutOfTime):
+        parsed(HEADER + UNIT_BOX, Options(deadline=time.monotonic()))
+
+
+_ORACLE_OPERATIONS = {
+    "Plus": operator.add,
+    "Minus": operator.sub,
+    "Multiply": operator.mul,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "LessThan": operator.lt,
+    "LessEqual": operator.le,
+    "GreaterThan": operator.gt,
+    "GreaterEqual": operator.ge,
+    "Equal": operator.eq,
+    "NotEqual": operator.ne,
+}
+
+
+def oracle_value(node, tensors):
+    kind = type(node).__name__
+    if kind == "Var":
+        return tensors[node.name][tuple(node.indices)]
+    if kind in ("Float", "Int"):
+        return node.value
+    values = [oracle_value(child, tensors) for child in node.children()]
+    return -values[0] if kind == "Negate" else reduce(_ORACLE_OPERATIONS[kind], values)
+
+
+def test_version_2_agrees_with_the_standards_own_parser():
+    random = np.random.default_rng(1)
+    inputs = ["A[0,0]", "A[0,1]", "A[0, 2]", "A[1,0]", "A[1,1]", "A[1,2]", "B[0]"]
+    start = """(vnnlib-version <2.0>)
+        (declare-network f
+            (declare-input A float32 [2,3]) (declare-input B float32 [1])
+            (declare-output Y float32 [1, 2]))"""
+    start += "".join(f"(assert (>= {name} -1.0)) (assert (<= {name} 1.0))" for name in inputs)
+    names, seen = [*inputs, "Y[0,0]", "Y[0,1]"], set()
+    for _ in range(60):
+        text = f"{start} (assert {random_proposition(random, 2, names, version=2)})"
+        assertions = vnnlib.parse_query_string(text).assertions
+        try:
+            cases = list(parsed(text).cases)
+        except InputError as error:
+            assert "the region is empty" in str(error)
+            cases = []
+        for point in random.integers(-2, 3, (10, 9)) / 2:
+            tensors = {"A": point[:6].reshape(2, 3), "B": point[6:7], "Y": point[None, 7:]}
+            truth = all(oracle_value(each.expr, tensors) for each in assertions)
+            assert violates(cases, point[:7], point[7:]) == truth, text
+            seen.add(truth)
+    assert seen == {True, False}
+
+
+NETWORK = "(declare-network f (declare-input X real [2,2]) (declare-output Y real []))"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (NETWORK + "(assert (<= X[2,0] 1))", "no entry of the shape"),
+        (NETWORK + "(assert (<= X[1] 1))", "no entry of the shape"),
+        (NETWORK + "(assert (<= Y 1))", r"X\[0,0\] has no upper bound"),
+        (NETWORK + NETWORK, "only one network"),
+        (NETWORK + HEADER, "cannot be mixed"),
+        (NETWORK.replace("-output", "-hidden"), "hidden nodes are not supported"),
+        (NETWORK.replace("X real", "X int32"), "'int32' is none of"),
+        (NETWORK.replace("2,2", "99999,99999"), "more than 16,777,216 inputs"),
+        ("(vnnlib-version <3.0>)" + NETWORK, "version must be"),
+    ],
+)
+def test_version_2_refusals(text, message):
+    with pytest.raises(InputError, match=message):
+        parsed(text)
+
+
+def test_acas_xu_property_6_has_two_boxes(shared):
+    cases = read_property(shared / "vnncomp/acasxu/vnnlib/prop_6.vnnlib.gz").cases
+    assert [case.box.high[1] for case in cases] == [0.499999896, -0.11140846]
+    assert [len(case.condition.offset) for case in cases] == [4, 4]

@@ -1,0 +1,88 @@
+"""VNN-LIB texts for tests, and a plain evaluator of them that shares nothing with the parser."""
+
+import operator
+from functools import reduce
+
+from onnx_verify.options import Options
+from onnx_verify.spec.vnnlib.property import parse_property
+from onnx_verify.spec.vnnlib.source import Source
+
+
+def declared(inputs, outputs):
+    names = [f"X_{i}" for i in range(inputs)] + [f"Y_{j}" for j in range(outputs)]
+    return "".join(f"(declare-const {name} Real)\n" for name in names)
+
+
+def bounded(low, high):
+    pairs = enumerate(zip(low, high, strict=True))
+    return "".join(f"(assert (>= X_{i} {a}))\n(assert (<= X_{i} {b}))\n" for i, (a, b) in pairs)
+
+
+HEADER = declared(2, 2)
+UNIT_BOX = bounded([-1, -1], [1, 1])
+
+
+def parsed(text, options=None):
+    return parse_property(Source("p.vnnlib", text), options or Options())
+
+
+def violates(cases, x, y):
+    return any(
+        (case.box.low <= x).all() and (x <= case.box.high).all() and case.condition.violated(x, y)
+        for case in cases
+    )
+
+
+def random_proposition(random, depth, names=("X_0", "X_1", "Y_0", "Y_1"), version=1):
+    """Its numbers are halves, so that every comparison is exact and ties are common."""
+
+    def pick(items):
+        return items[random.integers(len(items))]
+
+    def number():
+        return str(random.integers(-2, 3) / 2)
+
+    def term():
+        a, b = pick(names), pick(names)
+        return pick([a, a, a, a, f"(- {a})", f"(+ {a} {b})", f"(- {a} {b} 0.5)", f"(* 2.0 {a})"])
+
+    if depth and random.random() < 0.8:
+        connective = pick(["and", "or", "or"] + ["not", "=>"] * (version == 1))
+        count = {"not": 1, "=>": 2}.get(connective, random.integers(2, 4))
+        members = [random_proposition(random, depth - 1, names, version) for _ in range(count)]
+        return f"({connective} {' '.join(members)})"
+    equalities = ["=", "distinct"] if version == 1 else ["==", "!="]
+    relation = pick(["<=", ">="] * 3 + ["<", ">", *equalities])
+    sides = pick([(term(), number())] * 3 + [(number(), term()), (term(), term())])
+    return f"({relation} {' '.join(sides)})"
+
+
+_OPERATIONS = {
+    "and": lambda *values: all(values),
+    "or": lambda *values: any(values),
+    "not": operator.not_,
+    "=>": lambda premise, conclusion: conclusion or not premise,
+    "+": operator.add,
+    "*": operator.mul,
+    "-": lambda *values: reduce(operator.sub, values) if values[1:] else -values[0],
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+    "distinct": operator.ne,
+}
+
+
+def holds(proposition, x, y):
+    values = {f"X_{i}": v for i, v in enumerate(x)} | {f"Y_{j}": v for j, v in enumerate(y)}
+    stack = [[]]
+    for word in proposition.replace("(", "( ").replace(")", " )").split():
+        if word == "(":
+            stack.append([])
+        elif word == ")":
+            operation, *operands = stack.pop()
+            stack[-1].append(operation(*operands))
+        else:
+            stack[-1].append(_OPERATIONS.get(word) or float(values.get(word, word)))
+    return stack[0][0]
