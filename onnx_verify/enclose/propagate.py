@@ -7,13 +7,18 @@ import numpy as np
 
 from onnx_verify import ir
 from onnx_verify.enclose.domain import Domain, Enclosure
+from onnx_verify.enclose.expanded import ExpandedDomain
 from onnx_verify.enclose.factored import FactoredDomain
 from onnx_verify.enclose.interval import IntervalDomain
+from onnx_verify.enclose.zonotope import ZonotopeDomain
 from onnx_verify.options import Method, Options
 from onnx_verify.spec.regions import Region
 
 DOMAINS: dict[Method, type[Domain[Any]]] = {
     "factored": FactoredDomain,
+    "expanded": ExpandedDomain,
+    "zonotope": ZonotopeDomain,
+    "zonotope-precise": ZonotopeDomain,
     "interval": IntervalDomain,
 }
 
