@@ -25,4 +25,4 @@ class Rules:
             by_ellipsoids = a.ellipsoid().largest_products(b.ellipsoid(), a.table.workers)
             radius = np.minimum(radius, by_ellipsoids)
         error = PolyZonotope.box(a.table, np.zeros(radius.shape), radius)
-        return error.defined_as(Bilinear(a.step, b.step))
+        return error.defined_as(Bilinear(a.step, b.step, radius))

@@ -84,10 +84,14 @@ class Remainder:
 
 @dataclass(frozen=True, eq=False)
 class Bilinear:
-    """Defines a deviation as `left[..., i, :] · right[..., j, :] - middle[..., i, j]`."""
+    """Defines a deviation as `left[..., i, :] · right[..., j, :] - middle[..., i, j]`.
+
+    `radius` says about how large it gets, and is zero where there is nothing to unfold.
+    """
 
     left: Step
     right: Step
+    radius: Array
     middle: Array | float = 0.0
 
 

@@ -1,0 +1,84 @@
+"""Better lower bounds on the entries of a set, in stages of rising cost."""
+
+import math
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+from onnx_verify.errors import OverBudget
+from onnx_verify.refine.certificate import certify, plan
+from onnx_verify.refine.form import Form
+from onnx_verify.refine.search import Relaxation, tune_lines
+from onnx_verify.refine.tape import Tape
+from onnx_verify.sets import PolyZonotope
+
+_LINE_STEPS = 24
+_ROUNDS = ((30, 0.5, 0.03), (90, 0.15, 0.01), (240, 0.06, 0.004))  # steps, first and last rate
+_SLOWEST_FLOPS = 3e10
+
+
+class Refiner:
+    """Holds no generators, so the set can be freed."""
+
+    def __init__(self, margins: PolyZonotope) -> None:
+        self.tape = Tape(margins)
+        self.centre = margins.centre
+        self.workers = margins.table.workers
+
+    def _form(self, index: int, curved: bool) -> Form:
+        direction = np.zeros(self.centre.shape)
+        direction[index] = 1
+        return Form(self.tape, float(self.centre[index]), direction, curved)
+
+    def by_lines(self, index: int, goal: float) -> float:
+        """A proved bound with a line for each function. Stops once it passes `goal`."""
+        with np.errstate(all="ignore"):
+            return _number(tune_lines(self._form(index, curved=False), _LINE_STEPS, goal))
+
+    def by_parabolas(self, index: int, goal: float, quick: bool = False) -> "Candidate":
+        """Tunes the full form until its estimate passes `goal`, or plainly will not."""
+        with np.errstate(all="ignore"):
+            form = self._form(index, curved=True)
+            if not form.coupled.any():
+                return Candidate(form, np.zeros(0), -math.inf)
+            relaxation = Relaxation(form, self.workers.options.seed)
+            for schedule in _ROUNDS[:1] if quick else _ROUNDS:
+                relaxation.tune(*schedule)
+                value = relaxation.settle(12)
+                if not math.isfinite(value):
+                    return Candidate(form, np.zeros(0), -math.inf)
+                candidate = Candidate(form, *relaxation.diagonal())
+                if not -0.02 * (form.centre - value) < candidate.estimate - goal <= 0:
+                    break
+            return candidate
+
+
+class Candidate:
+    """A tuned form with an `estimate` of its minimum, which only `prove` makes a bound."""
+
+    def __init__(self, form: Form, diagonal: Array, estimate: float) -> None:
+        self.form, self.diagonal, self.estimate = form, diagonal, _number(estimate)
+
+    def prove(self, goal: float) -> float:
+        """A proved bound, or -inf if none above `goal` is in reach."""
+        if not self.estimate > goal:
+            return -math.inf
+        workers = self.form.tape.workers
+        stages, flops = plan(self.form)
+        if flops > _SLOWEST_FLOPS * workers.options.thread_count() * workers.options.seconds_left():
+            return -math.inf
+        # The estimate of the largest eigenvalue is from below, so spend a little of the room.
+        room = (self.estimate - goal) / (2 * self.diagonal.sum())
+        for growth in (min(5e-4, room / 2), min(5e-3, room), min(0.1, 2 * room)):
+            try:
+                with workers.running(), np.errstate(all="ignore"):
+                    bound = _number(certify(self.form, stages, self.diagonal * (1 + growth)))
+            except OverBudget:
+                break
+            if bound > goal:
+                return bound
+        return -math.inf
+
+
+def _number(bound: float) -> float:
+    return bound if math.isfinite(bound) else -math.inf

@@ -1,0 +1,112 @@
+"""Looks for good parameters and a good certificate. Nothing here is trusted."""
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+from onnx_verify.refine.form import Form
+from onnx_verify.refine.terms import P
+
+RANK = int(P("RANK", 8))
+
+
+def tune_lines(form: Form, steps: int, goal: float) -> float:
+    """Tunes a form with no quadratic part. Returns its proved bound, as soon as that passes `goal`."""
+    for step in range(steps):
+        form.tape.workers.options.check_deadline()
+        form.unfold()
+        if form.apart() > goal and step % 4 == 0:
+            form.unfold(exact=True)
+            if form.apart() > goal:
+                break
+        form.tune(form.tape.lowest_corner(form.linear), {}, 0.5 * 0.04 ** (step / steps))
+    form.unfold(exact=True)
+    return form.apart()
+
+
+class Relaxation:
+    """The semidefinite relaxation of a form's minimum, in Burer and Monteiro's low-rank shape.
+
+    Each symbol becomes a vector, a column of `vectors`, of length one (a ball's symbols share one
+    length), and the constant 1 becomes the first unit vector.
+    """
+
+    def __init__(self, form: Form, seed: int) -> None:
+        self.form, self.tape = form, form.tape
+        random = np.random.default_rng(seed)
+        self.vectors = self._unit(random.standard_normal((RANK, form.tape.count)))
+        self._previous = self.vectors
+
+    def lengths(self, vectors: Array) -> Array:
+        """One for each block."""
+        squares = np.einsum("rn,rn->n", vectors, vectors)
+        return np.asarray(np.sqrt(np.add.reduceat(squares, self.tape.starts)))
+
+    def _unit(self, vectors: Array) -> Array:
+        return np.asarray(vectors / np.maximum(self.lengths(vectors), 1e-150)[self.tape.blocks])
+
+    def step(self, rate: float = 0.0) -> float:
+        """Moves the vectors down and, at a positive rate, the parameters up. Returns the value."""
+        self.tape.workers.options.check_deadline()
+        form = self.form
+        images = form.images(self.vectors)
+        self.pull = form.times_q(images, RANK)
+        border = np.where(form.bordered, form.linear, 0)
+        value = form.apart() + border @ self.vectors[0] + np.vdot(self.pull, self.vectors)
+        self.pull[0] += border / 2
+        self.first = abs(border @ self.vectors[0]) / 2
+        if rate:
+            corner = self.tape.lowest_corner(form.linear)
+            form.tune(np.where(form.bordered, self.vectors[0], corner), images, rate)
+            form.unfold()
+        moved = (
+            P("DAMP", 0.4) * self.vectors
+            - self._unit(self.pull)
+            + P("MOM", 0) * (self.vectors - self._previous)
+        )
+        self._previous, self.vectors = self.vectors, self._unit(moved)
+        return float(value)
+
+    def tune(self, steps: int, first_rate: float, last_rate: float) -> None:
+        self.form.unfold()
+        for rate in (0, 0, *np.geomspace(first_rate, last_rate, steps)):
+            self.step(rate)
+
+    def settle(self, steps: int) -> float:
+        """Fixes the exact form and lets the vectors converge on it."""
+        self.form.unfold(exact=True)
+        return [self.step() for _ in range(steps)][-1]
+
+    def diagonal(self) -> tuple[Array, float]:
+        """A diagonal, one entry for each block, that should make the form convex; and its bound.
+
+        At the relaxation's optimum that diagonal is the length of each block's pull. Lanczos
+        iteration estimates the factor that makes up for not being there.
+        """
+        form, tape = self.form, self.tape
+        coupled = form.coupled[tape.starts]
+        lengths = self.lengths(self.pull)
+        floor = P("FLOOR", 1e-3) * lengths.sum() / max(1, coupled.sum()) + 1e-150
+        diagonal = coupled * (lengths + floor)
+        first = self.first + floor
+        scale = np.append(np.maximum(diagonal, floor)[tape.blocks], first) ** -0.5
+        border = np.where(form.bordered, form.linear, 0) / 2
+
+        basis = np.zeros((int(P("LZ", 40)), tape.count + 1))
+        images = np.zeros_like(basis)
+        vector = np.random.default_rng(0).standard_normal(tape.count + 1)
+        vector = vector / np.linalg.norm(vector)
+        start = np.append(self.vectors.sum(0), 1) / scale
+        vector += start / np.linalg.norm(start)
+        for row in range(len(basis)):
+            tape.workers.options.check_deadline()
+            for _ in range(2):
+                vector = vector - (basis @ vector) @ basis
+            if (length := np.linalg.norm(vector)) < 1e-9:
+                break
+            basis[row] = vector / length
+            x = basis[row] * scale
+            product = form.times_q(form.images(x[None, :-1]), 1)[0] + border * x[-1]
+            images[row] = vector = -scale * np.append(product, border @ x[:-1])
+        factor = np.linalg.eigvalsh(basis @ images.T)[-1]
+        self.factor = factor
+        return factor * diagonal, float(form.apart() - factor * (diagonal.sum() + first))

@@ -1,0 +1,120 @@
+"""Replays the linear steps between the symbols and one set, forwards and backwards."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+from onnx_verify.sets import PolyZonotope
+from onnx_verify.sets.symbols import Bilinear, Combination, Definition, Source, Step
+
+Values = dict[Step, Array]
+
+
+def operands(definition: Definition) -> tuple[Step, ...]:
+    if isinstance(definition, Bilinear):
+        return definition.left, definition.right
+    return (definition.operand,)
+
+
+def parents(step: Step) -> Iterator[Step]:
+    if isinstance(step, Combination):
+        yield from (parent for _, parent in step.terms)
+
+
+def accumulate(values: Values, step: Step, value: Array) -> None:
+    values[step] = values[step] + value if step in values else value
+
+
+class Tape:
+    """The steps that a set depends on. A step missing from a `Values` is zero.
+
+    The symbols of all sources are numbered in one vector. `blocks` gives each the number of its
+    box or ball, and `starts` each block's first symbol.
+    """
+
+    def __init__(self, x: PolyZonotope) -> None:
+        self.output = x.step
+        self.workers = x.table.workers
+        self.definitions: dict[Step, Definition] = {}
+        needed = {x.step}
+        for step in reversed(x.table.tape):
+            if step in needed and not (isinstance(step, Source) and step.count == 0):
+                needed.update(parents(step))
+                if definition := x.table.definitions.get(step):
+                    self.definitions[step] = definition
+                    needed.update(operands(definition))
+        self.steps = [step for step in x.table.tape if step in needed]
+        self.places: dict[Source, slice] = {}
+        self.count = 0
+        for step in self.steps:
+            if isinstance(step, Source) and step.count:
+                self.places[step] = slice(self.count, self.count + step.count)
+                self.count += step.count
+        runs = [np.arange(at.start, at.stop, source.block) for source, at in self.places.items()]
+        self.starts = np.concatenate([np.zeros(0, np.intp), *runs])
+        self.blocks = np.searchsorted(self.starts, np.arange(self.count), side="right") - 1
+
+    def ancestors(self, steps: Iterable[Step]) -> set[Step]:
+        """These steps and all that they are linear in."""
+        found = set(steps)
+        for step in reversed(self.steps):
+            if step in found:
+                found.update(parents(step))
+        return found
+
+    def lowest_corner(self, coefficients: Array) -> Array:
+        """The symbols, each in its block, that minimise `coefficients · symbols`."""
+        corner = np.zeros(self.count)
+        for source, place in self.places.items():
+            rows = coefficients[place].reshape(-1, source.block)
+            if source.kind == "box":
+                best = -np.sign(rows)
+            elif source.kind == "l2":
+                best = -rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+            else:
+                gain = np.abs(rows) if source.kind == "l1" else np.maximum(-rows, 0)
+                chosen = (np.arange(source.block) == gain.argmax(1)[:, None]) & (gain > 0)
+                best = -np.sign(rows) * chosen
+            corner[place] = best.ravel()
+        return corner
+
+    def forward(
+        self,
+        steps: Iterable[Step],
+        symbols: Callable[[Source], Array | None],
+        values: Values,
+        visit: Callable[[Step], None] | None = None,
+    ) -> Values:
+        """Adds to `values` those of `steps`, for a batch of symbols. `visit` may replace each."""
+        for step in steps:
+            if isinstance(step, Combination):
+                for operation, parent in step.terms:
+                    if parent in values:
+                        value = values[parent]
+                        accumulate(values, step, operation.apply(value) if operation else value)
+            elif step.count and (rows := symbols(step)) is not None:
+                values[step] = np.zeros((len(rows), *step.shape))
+                values[step].reshape(len(rows), -1)[:, step.entries] = rows * step.radius
+            if visit:
+                visit(step)
+        return values
+
+    def backward(
+        self, steps: Iterable[Step], pending: Values, visit: Callable[[Step], None]
+    ) -> Iterator[tuple[Source, Array]]:
+        """The adjoint of `forward`, for `steps` from last to first: each source's coefficients.
+
+        `visit` may change what is `pending` at a step, or earlier, before it is passed on.
+        """
+        for step in steps:
+            visit(step)
+            if step not in pending:
+                continue
+            value = pending.pop(step)
+            if isinstance(step, Combination):
+                for operation, parent in step.terms:
+                    share = operation.transpose(value, parent.shape) if operation else value
+                    accumulate(pending, parent, share)
+            elif step.count:
+                yield step, value.reshape(len(value), -1)[:, step.entries] * step.radius

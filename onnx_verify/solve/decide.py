@@ -1,0 +1,136 @@
+"""The strategy for one query: attack, propagate, refine, branch; the cheapest first."""
+
+import math
+from collections.abc import Callable
+
+from onnx_verify import branch, ir
+from onnx_verify.arrays import Array
+from onnx_verify.attack import attack
+from onnx_verify.errors import NoBound, OutOfTime
+from onnx_verify.options import Options
+from onnx_verify.solve.bounds import MarginBounds
+from onnx_verify.solve.query import Outcome, Query, Verdict, margin_graph
+from onnx_verify.spec.regions import Box, Searchable
+
+# Symbols times neurons, up to which a forward pass is quick enough to come before branching.
+_CHEAP_PASS = 2e7
+
+Progress = Callable[[str], None]
+
+
+def decide(query: Query, options: Options, progress: Progress | None = None) -> Outcome:
+    """Never raises for want of time or of a bound. `progress` hears what is being done."""
+    attempt = _Attempt(query, options.started(), progress)
+    try:
+        attempt.run()
+    except OutOfTime as error:
+        return attempt.outcome("timeout", str(error))
+    return attempt.outcome("unknown", attempt.reason)
+
+
+class _Attempt:
+    def __init__(self, query: Query, options: Options, progress: Progress | None) -> None:
+        self.query, self.options, self.progress = query, options, progress
+        self.margins = margin_graph(query.graph, query.condition)
+        self.bounds: MarginBounds | None = None
+        self.point: Array | None = None
+        self.branch_bound = -math.inf
+        self.stage = ""
+        self.reason = "the bounds are too wide, and the attack found no counterexample"
+
+    @property
+    def safety(self) -> float:
+        return max(self.bounds.safety if self.bounds else -math.inf, self.branch_bound)
+
+    @property
+    def is_open(self) -> bool:
+        return self.point is None and not self.safety > 0
+
+    def run(self) -> None:
+        method, effort = self.options.method, self.options.effort or "branch"
+        one_pass = method != "factored" or effort == "forward"
+        self._attack(0)
+        if not self.is_open and not one_pass:
+            return
+        region = self.query.region
+        if not one_pass and effort == "branch" and branch.supports(self.margins):
+            if isinstance(region, Box):
+                if _pass_size(self.margins, region) <= _CHEAP_PASS:
+                    self._forward()
+                if self.is_open:
+                    self._branch(region)
+                return
+        self._forward()
+        if self.bounds and not one_pass:
+            self._refine(self.bounds)
+        for level in (1,) if one_pass else (1, 2):
+            self._attack(level)
+        if self.is_open:
+            self.options.check_deadline()
+
+    def _begin(self, stage: str) -> None:
+        self.options.check_deadline()
+        self.stage = stage
+        if self.progress:
+            self.progress(stage)
+
+    def _attack(self, effort: int) -> None:
+        query = self.query
+        if self.is_open and query.confirm and isinstance(query.region, Searchable):
+            self._begin("attack")
+            formula = query.condition.formula
+            found = attack(
+                self.margins, query.region, formula, self.options, query.confirm, effort=effort
+            )
+            self.point = found.counterexample
+
+    def _forward(self) -> None:
+        self._begin("forward")
+        query = self.query
+        try:
+            self.bounds = MarginBounds(query.graph, query.region, query.condition, self.options)
+        except NoBound as error:
+            self.reason = str(error)
+
+    def _refine(self, bounds: MarginBounds) -> None:
+        if self.is_open:
+            self._begin("lines")
+            bounds.tighten_by_lines()
+        if self.is_open:
+            self._begin("parabolas")
+            bounds.estimate_by_parabolas()
+            bounds.certify()
+
+    def _branch(self, box: Box) -> None:
+        self._begin("branch")
+
+        def report(share: float, bound: float) -> None:
+            if self.progress:
+                self.progress(f"branch: {share:.0%} closed, lowest bound {bound:.4g}")
+
+        confirm = self.query.confirm or (lambda point: None)
+        formula = self.query.condition.formula
+        found = branch.search(self.margins, box, formula, self.options, confirm, report)
+        self.point, self.branch_bound = found.counterexample, found.bound
+        self.reason = found.reason
+        if self.is_open:
+            self.options.check_deadline()
+
+    def outcome(self, otherwise: Verdict, reason: str) -> Outcome:
+        """A counterexample outranks a bound: onnxruntime's rounding can cross a tiny margin."""
+        verdict = "falsified" if self.point is not None else "verified"
+        lower, upper = self.bounds.outputs if self.bounds else (None, None)
+        return Outcome(
+            otherwise if self.is_open else verdict,  # type: ignore[arg-type]
+            self.safety if math.isfinite(self.safety) else None,
+            lower,
+            upper,
+            self.point,
+            self.stage,
+            reason if self.is_open else "",
+        )
+
+
+def _pass_size(graph: ir.Graph, box: Box) -> float:
+    sizes = [math.prod(n.shape) for n in graph.nodes if isinstance(n.operation, ir.Elementwise)]
+    return float(((box.high > box.low).sum() + sum(sizes) / 4) * sum(sizes))

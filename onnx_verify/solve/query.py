@@ -1,0 +1,59 @@
+"""One question for the solver, and its answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnx_verify import ir
+from onnx_verify.arrays import Array
+from onnx_verify.spec.conditions import Condition
+from onnx_verify.spec.regions import Region
+
+Verdict = Literal["verified", "falsified", "unknown", "timeout"]
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """Can `condition` hold for the flat output of `graph`, anywhere in `region`?
+
+    `confirm` snaps a candidate into the region and replays it in onnxruntime; it returns the point
+    if that violates the property. Without it there is no attack.
+    """
+
+    graph: ir.Graph
+    region: Region
+    condition: Condition
+    confirm: Callable[[Array], Array | None] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """The answer to a `Query`.
+
+    Attributes:
+        margin: The lowest proved bound, less the rounding allowance. Positive is a proof.
+        lower, upper: Bounds on the graph's output, if any were computed.
+        point: The confirmed counterexample.
+        stage: The last step taken: attack, forward, lines, parabolas or branch.
+    """
+
+    verdict: Verdict
+    margin: float | None = None
+    lower: Array | None = None
+    upper: Array | None = None
+    point: Array | None = None
+    stage: str = ""
+    reason: str = ""
+
+
+def margin_graph(graph: ir.Graph, condition: Condition) -> ir.Graph:
+    """`graph`, with its values unchanged, extended so that its output is the margins."""
+    extended = graph.copy()
+    value = extended.add(ir.Dense(condition.outputs.T), graph.output)
+    if condition.inputs is not None:
+        flat = extended.add(ir.Rearrange(np.arange(condition.inputs.shape[1])), 0)
+        value = extended.add(ir.Add(), value, extended.add(ir.Dense(condition.inputs.T), flat))
+    extended.add(ir.Shift(condition.offset), value)
+    return extended

@@ -1,0 +1,147 @@
+import itertools
+
+import numpy as np
+import pytest
+from ir_builders import ONE_THREAD, dense, hard_points, region_for, single, transformer
+
+from onnx_verify import ir
+from onnx_verify.enclose import propagate
+from onnx_verify.ir import functions
+from onnx_verify.refine import Refiner
+from onnx_verify.refine.certificate import Stage, certify, eliminate, plan
+from onnx_verify.refine.terms import CurveTerm
+from onnx_verify.sets import Workers
+from onnx_verify.spec.regions import Box
+
+CURVES = [functions.RELU, functions.TANH, functions.GELU, functions.EXP, functions.HARD_SWISH]
+
+
+def stages(graph, region, index=0):
+    """The forward, lines and parabolas bounds on one output."""
+    domain, out = propagate(graph, region, ONE_THREAD)
+    refiner = Refiner(out)
+    candidate = refiner.by_parabolas(index, np.inf, quick=True)
+    goal = candidate.estimate - abs(candidate.estimate) - 1
+    return domain.bounds(out).low[index], refiner.by_lines(index, np.inf), candidate.prove(goal)
+
+
+def lowest_on_grid(graph, box, index=0):
+    axes = [np.linspace(low, high, 33) for low, high in zip(box.low, box.high, strict=True)]
+    return graph.evaluate(np.array(list(itertools.product(*axes))))[:, index].min()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("function", CURVES, ids=lambda function: function.name)
+def test_refined_bounds_lie_between_the_forward_bound_and_brute_force(function, seed):
+    random = np.random.default_rng(seed)
+    graph, x = ir.Graph((3,)), 0
+    for _ in range(2):
+        x = graph.add(ir.Elementwise(function), dense(graph, x, 6, random))
+    dense(graph, x, 1, random)
+    box = region_for(graph, 0.5, seed=seed)
+    forward, lines, parabolas = stages(graph, box)
+    truth = lowest_on_grid(graph, box)
+    assert max(forward, lines, parabolas) <= truth + 1e-12
+    assert parabolas > forward - 0.2 * (truth - forward) - 0.01
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_is_refined_soundly(seed):
+    graph = single(ir.Attention(np.zeros((1, 1, 3))), (1, 1, 2), (1, 3, 2), (1, 3, 1), seed=seed)
+    box = region_for(graph, 0.4, seed=seed)
+    forward, lines, parabolas = stages(graph, box)
+    assert max(forward, lines) < parabolas <= lowest_on_grid(graph, box)
+
+
+@pytest.mark.parametrize("norm", ["inf", "2", "1", "hull"])
+@pytest.mark.parametrize("true_norm", [False, True])
+def test_transformers_are_refined_soundly(norm, true_norm):
+    graph = transformer(norm=true_norm, function=functions.GELU)
+    region = region_for(graph, 0.02 if true_norm else 0.05, norm)
+    bounds = stages(graph, region)
+    assert np.isfinite(bounds).all()
+    assert max(bounds) <= graph.evaluate(hard_points(graph, region))[:, 0].min()
+
+
+def test_a_product_is_kept_exactly():
+    """x·y - x·y is zero, which no forward pass can see."""
+    graph = ir.Graph((2,))
+    x, y = (graph.add(ir.Rearrange(np.array([[i]])), 0) for i in (0, 1))
+    negated = graph.add(ir.Scale(np.array(-1.0)), graph.add(ir.Product(), y, x))
+    total = graph.add(ir.Add(), graph.add(ir.Product(), x, y), negated)
+    graph.add(ir.Rearrange(np.array([0])), total)
+    forward, _, parabolas = stages(graph, Box(-np.ones(2), np.ones(2)))
+    assert forward == -2
+    assert -0.1 < parabolas <= 0
+
+
+@pytest.mark.parametrize("function", CURVES, ids=lambda function: function.name)
+def test_any_parabola_is_made_sound_by_its_offset(function):
+    random = np.random.default_rng(0)
+    graph = ir.Graph((60,))
+    graph.add(ir.Elementwise(function), 0)
+    box = Box(-4 * random.random(60), 4 * random.random(60))
+    (definition,) = propagate(graph, box, ONE_THREAD)[1].table.definitions.values()
+    term = CurveTerm(definition, curved=True)
+    term.tilt.value[:] = 3 * random.normal(size=term.tilt.value.shape)
+    x = np.vstack(
+        [np.linspace(box.low, box.high, 5000), np.zeros(60), np.clip(3, box.low, box.high)]
+    )
+    d = x - definition.centre
+    remainder = function.value(x) - definition.slope * d - definition.middle
+    for entry, sign in itertools.product(range(0, 60, 3), (1, -1)):
+        constant, kept, linear = term.unfold(sign * np.eye(60)[entry], exact=True)
+        bound = constant + remainder @ kept + d @ linear + d**2 @ term.weight
+        assert (bound <= sign * remainder[:, entry] + 1e-12).all()
+
+
+@pytest.fixture(scope="module")
+def candidate():
+    graph = transformer(norm=False, layers=3)
+    out = propagate(graph, region_for(graph, 0.03), ONE_THREAD)[1]
+    return Refiner(out).by_parabolas(0, np.inf, quick=True)
+
+
+def test_stages_give_what_one_dense_factorisation_gives(candidate):
+    form, diagonal = candidate.form, 1.05 * candidate.diagonal
+    used = np.flatnonzero(form.coupled)
+    units = np.eye(form.tape.count)[used]
+    matrix = form.times_q(form.images(units), len(used))[:, used]
+    np.testing.assert_allclose(matrix, matrix.T, atol=1e-12)
+    matrix += np.diag(diagonal[form.tape.blocks[used]])
+    linear = form.linear[used]
+    expected = form.apart() - linear @ np.linalg.solve(matrix, linear) / 4 - diagonal.sum()
+    planned = plan(form)[0]
+    assert len(planned) > 2
+    whole = Stage(form.quadratic_steps, [s for stage in planned[::-1] for s in stage.sources], [])
+    for cut in (planned, [whole]):
+        assert expected - 1e-5 < certify(form, cut, diagonal) <= expected
+
+
+def test_a_diagonal_that_is_too_small_proves_nothing(candidate):
+    planned = plan(candidate.form)[0]
+    for diagonal in (1e-3 * candidate.diagonal, -candidate.diagonal, np.nan * candidate.diagonal):
+        assert certify(candidate.form, planned, diagonal) == -np.inf
+
+
+def test_an_estimate_alone_is_not_a_proof(candidate):
+    boast = type(candidate)(candidate.form, 1e-3 * candidate.diagonal, candidate.estimate + 1)
+    assert boast.prove(candidate.estimate + 0.99) == -np.inf
+
+
+@pytest.mark.parametrize("entry", [(0, 0), (0, 1), (1, 2), (2, 2)])
+def test_elimination_refuses_a_nan(entry):
+    matrix = np.eye(3)
+    matrix[entry] = np.nan
+    assert eliminate(matrix, 2, Workers(ONE_THREAD)) is None
+
+
+def test_elimination_refuses_a_singular_block_and_stays_below_the_schur_complement():
+    assert eliminate(np.ones((3, 3)), 2, Workers(ONE_THREAD)) is None
+    root = np.random.default_rng(0).normal(size=(500, 520))
+    matrix = root @ root.T
+    exact = matrix[450:, 450:] - matrix[450:, :450] @ np.linalg.solve(
+        matrix[:450, :450], matrix[:450, 450:]
+    )
+    gaps = np.linalg.eigvalsh(exact - eliminate(np.triu(matrix), 450, Workers(ONE_THREAD)))
+    assert 0 < gaps.min() < gaps.max() < 1e-4
