@@ -12,7 +12,7 @@ from onnx_verify.enclose.zonotope_reduction import reduce_order
 from onnx_verify.enclose.zonotope_softmax import softmax_line, sum_to_one
 from onnx_verify.options import Options
 from onnx_verify.sets import Interval, PolyZonotope
-from onnx_verify.sets.poly_zonotope import _RowFactors as RowFactors
+from onnx_verify.sets.poly_zonotope import RowFactors as RowFactors
 
 
 class ZonotopeDomain(AffineDomain):

@@ -16,7 +16,7 @@ from onnx_verify.sets.symbols import Combination, Definition, Kind, LinearMap, S
 
 
 @dataclass(frozen=True, eq=False)
-class _RowFactors:
+class RowFactors:
     """Maps one ball for each row to that row: `factors` is `[*rows, width, block]`."""
 
     factors: Array
@@ -73,7 +73,7 @@ class PolyZonotope:
         symbols = np.arange(moving.sum() * block).reshape(-1, block)
         entries = (np.flatnonzero(moving)[:, None] * block + np.arange(block)).ravel()
         source = Source((*centre.shape[:-1], block), entries, np.ones(len(entries)), kind, block)
-        step = Combination(centre.shape, ((_RowFactors(factors), source),))  # type: ignore[arg-type]
+        step = Combination(centre.shape, ((RowFactors(factors), source),))  # type: ignore[arg-type]
         table.tape += [source, step]
         groups = np.where(moving, np.cumsum(moving).reshape(moving.shape) - 1, -1)
         owner = np.broadcast_to(groups[..., None], centre.shape) if len(symbols) > 1 else None
