@@ -1,0 +1,149 @@
+"""Operators that turn scores into an answer: comparisons, ArgMax and label tables."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+from onnx_verify.graph import algebra, patterns
+from onnx_verify.graph.lowering.table import Table
+from onnx_verify.graph.steps import Step
+from onnx_verify.graph.views import Tensor, Unsupported, View, as_view
+from onnx_verify.ir import functions
+
+table = Table()
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """`labels[k]`, where `k` is the place of the largest score along the last axis.
+
+    `lead` is set for a comparison: by how much the second score is above the first.
+    """
+
+    scores: View
+    labels: Array
+    origin: Step
+    lead: View | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.scores.shape[:-1]
+
+    def relabelled(self, labels: Array) -> "Decision":
+        return replace(self, labels=labels)
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreMap:
+    """Scores by label, as ZipMap gives them."""
+
+    scores: Tensor
+    labels: Array
+
+
+def class_labels(node: Step) -> Array:
+    names = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
+    return np.array(next(filter(None, map(node.get, names)), []))
+
+
+@table("ai.onnx.ml.ZipMap")
+def zip_map(node: Step, x: Tensor) -> ScoreMap:
+    return ScoreMap(x, class_labels(node))
+
+
+@table("ArgMax", "ArgMin")
+def arg_max(node: Step, x: View) -> Decision:
+    axis = np.lib.array_utils.normalize_axis_index(node.get("axis", 0), x.ndim)
+    scores = x[..., None].swapaxes(axis, -1).times(1 if node.kind == "ArgMax" else -1)
+    if not node.get("keepdims", 1):
+        scores = scores.move(lambda a: a.squeeze(axis))
+    return Decision(scores, np.arange(x.shape[axis]), node)
+
+
+def _above(node: Step, a: Tensor, b: Tensor) -> Decision:
+    a, b = algebra.broadcast(a, b.shape), algebra.broadcast(b, a.shape)
+    scores, lead = as_view(algebra.stack([b, a], -1)), as_view(algebra.subtract(a, b))
+    return Decision(scores, np.array([False, True]), node, lead)
+
+
+@table("Greater", "GreaterOrEqual")
+def greater(node: Step, a: Tensor, b: Tensor) -> Decision:
+    return _above(node, a, b)
+
+
+@table("Less", "LessOrEqual")
+def less(node: Step, a: Tensor, b: Tensor) -> Decision:
+    return _above(node, b, a)
+
+
+@table("ai.onnx.ml.Binarizer")
+def binarise(node: Step, x: Tensor) -> Decision:
+    threshold = np.array(node.get("threshold", 0.0))
+    return _above(node, x, threshold).relabelled(np.array([0, 1], np.float32))
+
+
+def _choose(condition: Decision, a: Tensor, b: Tensor) -> Tensor | None:
+    """`Where(condition, a, b)`, if `a` and `b` meet where the condition changes."""
+    if condition.lead is None or condition.labels[0] == condition.labels[1]:
+        return None
+    a, b = (a, b) if condition.labels[1] else (b, a)
+    gap = as_view(algebra.subtract(a, b)).broadcast(condition.shape)
+    lead = condition.lead.broadcast(gap.shape)
+    factor = patterns.ratio(gap, lead) if gap.live.any() else None
+    if factor is not None:
+        return algebra.add(b, algebra.multiply(algebra.relu(lead), factor))
+    if isinstance(a, View) and isinstance(b, View) and a.shape == b.shape == lead.shape:
+        return _long_softplus(lead, a, b)
+    return None
+
+
+def _long_softplus(lead: View, a: View, b: View) -> View | None:
+    """PyTorch's softplus, which returns `x` above 20, where the two agree to 1e-10."""
+    if patterns.function_of(b) is not functions.SOFTPLUS or not patterns.is_multiple(b):
+        return None
+    x = b.operands()[0]
+    if not a.equals(x.times(b.scale)):
+        return None
+    factor = patterns.ratio(x.varying_part(), lead.varying_part())
+    if factor is None or (factor <= 0).any():
+        return None
+    return b if (x.offset - factor * lead.offset >= 20 - 1e-6).all() else None
+
+
+_RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+# Operators that map each label to another, and which of their inputs holds the labels.
+_RELABELLINGS = {
+    "Cast": 0,
+    "Gather": 1,
+    "Not": 0,
+    "ai.onnx.ml.ArrayFeatureExtractor": 1,
+    "ai.onnx.ml.CategoryMapper": 0,
+    "ai.onnx.ml.LabelEncoder": 0,
+}
+
+
+def after_decision(node: Step, inputs: list[Any], fold: Callable[[list[Any]], Array]) -> Any:
+    """The result of a node that reads a decision. `fold` runs the node on constants."""
+    place, decision = next((i, x) for i, x in enumerate(inputs) if isinstance(x, Decision))
+    constant = all(isinstance(x, np.ndarray) for x in inputs if x is not decision)
+    result: Any = None
+    if node.kind in ("Shape", "Size"):
+        result = fold([np.broadcast_to(0, decision.shape)])
+    elif node.kind in _RESHAPES and place == 0 and constant:
+        shape = fold([np.broadcast_to(0, decision.shape), *inputs[1:]]).shape
+        lead = decision.lead and decision.lead.reshape(shape)
+        result = replace(decision, scores=decision.scores.reshape((*shape, -1)), lead=lead)
+    elif _RELABELLINGS.get(node.kind) == place and constant:
+        labels = fold([decision.labels if x is decision else x for x in inputs]).reshape(-1)
+        result = decision.relabelled(labels) if labels.size == decision.labels.size else None
+    elif node.kind == "Where" and not any(isinstance(x, Decision) for x in inputs[1:]):
+        result = _choose(decision, *inputs[1:])
+    if result is None:
+        raise Unsupported(
+            f"it reads the result of {decision.origin}, which jumps as the input moves; "
+            "a comparison or ArgMax works only as the model's final answer"
+        )
+    return result

@@ -1,0 +1,203 @@
+"""Arithmetic and activations."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from onnx_verify import ir
+from onnx_verify.graph import algebra
+from onnx_verify.graph.algebra import add, apply, multiply, relu, subtract
+from onnx_verify.graph.lowering.table import Lowering, Table
+from onnx_verify.graph.steps import Step
+from onnx_verify.graph.views import Tensor, Unsupported, View, compact
+from onnx_verify.ir import functions
+
+table = Table()
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_FUNCTIONS = {
+    "Asinh": functions.ASINH,
+    "Atan": functions.ATAN,
+    "Erf": functions.ERF,
+    "Exp": functions.EXP,
+    "HardSwish": functions.HARD_SWISH,
+    "Log": functions.LOG,
+    "Mish": functions.MISH,
+    "Relu": functions.RELU,
+    "Sigmoid": functions.SIGMOID,
+    "Sin": functions.SIN,
+    "Softplus": functions.SOFTPLUS,
+    "Softsign": functions.SOFTSIGN,
+    "Sqrt": functions.SQRT,
+    "Tanh": functions.TANH,
+    "com.microsoft.Gelu": functions.GELU,
+}
+_BINARY = {
+    "Add": add,
+    "Div": algebra.divide,
+    "Max": algebra.maximum,
+    "Min": algebra.minimum,
+    "Mul": multiply,
+    "Sub": subtract,
+    "Sum": add,
+    "com.microsoft.BiasAdd": add,
+}
+
+
+def _unary(function: ir.Function) -> Lowering:
+    return lambda node, x: apply(function, x)
+
+
+def _folding(combine: Callable[[Any, Any], Tensor]) -> Lowering:
+    return lambda node, *inputs: reduce(combine, inputs)
+
+
+table.update({kind: _unary(function) for kind, function in _FUNCTIONS.items()})
+table.update({kind: _folding(combine) for kind, combine in _BINARY.items()})
+
+
+@table("Cast")
+def cast(node: Step, x: Tensor) -> Tensor:
+    if node.attributes["to"] not in _FLOATS:
+        raise Unsupported("it rounds to a coarse type; use a model that computes in floats")
+    return x
+
+
+@table("Mean")
+def mean(node: Step, *inputs: Tensor) -> Tensor:
+    return multiply(reduce(add, inputs), 1 / len(inputs))
+
+
+@table("Neg")
+def negative(node: Step, x: Tensor) -> Tensor:
+    return multiply(x, -1.0)
+
+
+@table("Abs")
+def absolute(node: Step, x: Tensor) -> Tensor:
+    return algebra.absolute(x)
+
+
+@table("Reciprocal")
+def reciprocal(node: Step, x: Tensor) -> Tensor:
+    return algebra.power(x, -1.0)
+
+
+@table("Pow")
+def power(node: Step, x: Tensor, exponent: Tensor) -> Tensor:
+    if isinstance(exponent, View):
+        if not isinstance(x, View) and not (x > 0).all():
+            raise Unsupported("it raises a base that is not positive to a varying power")
+        return apply(functions.EXP, multiply(exponent, apply(functions.LOG, x)))
+    single = compact(np.asarray(exponent, np.float64))
+    if single.size != 1 or not np.isfinite(exponent).all():
+        raise Unsupported("its exponents differ or are infinite; use one finite exponent")
+    return algebra.broadcast(algebra.power(x, single.item()), exponent.shape)
+
+
+@table("Cos")
+def cosine(node: Step, x: Tensor) -> Tensor:
+    return apply(functions.SIN, add(x, math.pi / 2))
+
+
+@table("Sinh", "Cosh")
+def hyperbolic(node: Step, x: Tensor) -> Tensor:
+    mirrored = multiply(apply(functions.EXP, multiply(x, -1.0)), 1 if node.kind == "Cosh" else -1)
+    return multiply(add(apply(functions.EXP, x), mirrored), 0.5)
+
+
+@table("Atanh")
+def inverse_tanh(node: Step, x: Tensor) -> Tensor:
+    logs = apply(functions.LOG, add(1.0, x)), apply(functions.LOG, subtract(1.0, x))
+    return multiply(subtract(*logs), 0.5)
+
+
+@table("Clip")
+def clip(node: Step, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    def limit(given: Any, name: str) -> Any:
+        value = node.get(name) if given is None else given
+        if value is None or isinstance(value, View):
+            return value
+        # Exporters write the largest float32 for a side that is open.
+        return None if np.all(np.abs(value) >= np.finfo(np.float32).max) else value
+
+    return algebra.clip(x, limit(low, "min"), limit(high, "max"))
+
+
+def leaky(x: Tensor, slope: Any) -> Tensor:
+    return add(multiply(x, slope), multiply(relu(x), subtract(1.0, slope)))
+
+
+@table("LeakyRelu")
+def leaky_relu(node: Step, x: Tensor) -> Tensor:
+    return leaky(x, node.get("alpha", np.float32(0.01)))
+
+
+@table("PRelu")
+def parametric_relu(node: Step, x: Tensor, slope: Tensor) -> Tensor:
+    return leaky(x, slope)
+
+
+@table("HardSigmoid")
+def hard_sigmoid(node: Step, x: Tensor) -> Tensor:
+    line = add(multiply(x, node.get("alpha", np.float32(0.2))), node.get("beta", 0.5))
+    return algebra.clip(line, 0.0, 1.0)
+
+
+@table("Elu")
+def elu(node: Step, x: Tensor) -> Tensor:
+    return apply(functions.elu(node.get("alpha", 1.0)), x)
+
+
+@table("Selu")
+def selu(node: Step, x: Tensor) -> Tensor:
+    curve = apply(functions.elu(node.get("alpha", 1.67326319217681884765625)), x)
+    return multiply(curve, node.get("gamma", 1.05070102214813232421875))
+
+
+@table("Celu")
+def celu(node: Step, x: Tensor) -> Tensor:
+    alpha = node.get("alpha", 1.0)
+    if alpha <= 0:
+        raise Unsupported("its alpha is not positive")
+    return multiply(apply(functions.elu(1.0), multiply(x, 1 / alpha)), alpha)
+
+
+@table("ThresholdedRelu")
+def thresholded_relu(node: Step, x: Tensor) -> Tensor:
+    if node.get("alpha", 1.0) != 0:
+        raise Unsupported("it jumps at its threshold; use Relu or another continuous activation")
+    return relu(x)
+
+
+@table("Shrink")
+def shrink(node: Step, x: Tensor) -> Tensor:
+    width = node.get("lambd", 0.5)
+    if node.get("bias", 0.0) != width or width < 0:
+        raise Unsupported("it jumps at its threshold; soft shrinking (bias = lambd) works")
+    return subtract(relu(add(x, -width)), relu(subtract(-width, x)))
+
+
+@table("Gelu")
+def gelu(node: Step, x: Tensor) -> Tensor:
+    return apply(functions.GELU_TANH if node.get("approximate") == "tanh" else functions.GELU, x)
+
+
+@table("com.microsoft.BiasGelu")
+def bias_gelu(node: Step, x: Tensor, bias: Tensor) -> Tensor:
+    return apply(functions.GELU, add(x, bias))
+
+
+@table("com.microsoft.FastGelu")
+def fast_gelu(node: Step, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return apply(functions.GELU_TANH, x if bias is None else add(x, bias))
+
+
+@table("Swish", "com.microsoft.QuickGelu")
+def swish(node: Step, x: Tensor) -> Tensor:
+    alpha = node.get("alpha", 1.0 if node.kind == "Swish" else np.float32(1.702))
+    return multiply(x, apply(functions.SIGMOID, multiply(x, alpha)))

@@ -1,0 +1,181 @@
+"""Finds the class scores behind a model's outputs, and the tensors that hold them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx_verify import ir
+from onnx_verify.arrays import Array
+from onnx_verify.errors import InputError, UnsupportedModelError
+from onnx_verify.graph import algebra, patterns
+from onnx_verify.graph.interpreter import Blocked, problems_of
+from onnx_verify.graph.lowering.decisions import Decision, ScoreMap
+from onnx_verify.graph.views import View, as_view, compact
+from onnx_verify.ir import functions
+
+# Strictly increasing functions, with their inverses.
+_INCREASING: dict[ir.Function | None, Any] = {
+    functions.EXP: np.log,
+    functions.LOG: np.exp,
+    functions.SIGMOID: lambda p: np.log(p / (1 - p)),
+    functions.TANH: np.arctanh,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Readout:
+    """How to get part of the graph's output from a tensor: `scale * tensor.flat[index] + offset`."""
+
+    tensor: str
+    index: Array | slice
+    scale: Array | float = 1.0
+    offset: Array | float = 0.0
+
+    def read(self, tensor: Array) -> Array:
+        values = np.asarray(tensor, np.float64).reshape(-1)[self.index]
+        return np.asarray(np.where(self.scale == 0, 0.0, values) * self.scale + self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """How the file itself gives its class.
+
+    Attributes:
+        labels: If `tensor` holds a label, the label of each class.
+        threshold: If it holds one score, the value above which the class is 1.
+    """
+
+    tensor: str
+    labels: Array | None = None
+    threshold: float | None = None
+
+    def read(self, output: Any) -> int:
+        if isinstance(output, list):
+            output = np.array(list(output[0].values()))
+        if self.labels is not None:
+            return self.labels.tolist().index(output.item())  # type: ignore[no-any-return]
+        if self.threshold is not None:
+            return int(output.item() > self.threshold)
+        return int(output.argmax())
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    view: View
+    readouts: tuple[Readout, ...]
+    answer: Answer | None = None
+    labels: tuple[int | str, ...] | None = None
+
+
+def raw_outputs(outputs: Mapping[str, Any]) -> Outputs:
+    if problems := problems_of(outputs.values()):
+        raise UnsupportedModelError(problems)
+    for name, value in outputs.items():
+        if not isinstance(value, View | np.ndarray) or not value.size:
+            raise InputError(f"the output {name!r} is a label, a map or empty; it must hold floats")
+    flat = algebra.concatenate([value.reshape(-1) for value in outputs.values()], 0)
+    return Outputs(as_view(flat), tuple(Readout(name, slice(None)) for name in outputs))
+
+
+def _one_sided(scores: View) -> View | None:
+    """Two scores that move with one entry, as a threshold and that entry."""
+    entry = scores.index.max()
+    if scores.size != 2 or entry < 0 or ((scores.index != entry) & scores.live).any():
+        return None
+    slope = np.diff(np.where(scores.live, scores.scale, 0.0))
+    if not slope:
+        return None
+    threshold = -np.diff(scores.full(scores.offset)) / slope
+    pair = View(scores.source, np.array([-1, entry]), np.ones(()), np.append(threshold, 0.0))
+    return pair if slope > 0 else pair[::-1]
+
+
+def _before_tail(scores: View) -> View | None:
+    """Scores in the same order as these, from one operation earlier."""
+    inverse = _INCREASING.get(patterns.function_of(scores))
+    if inverse and (pair := _one_sided(scores)):
+        threshold = inverse(pair.offset.sum())
+        earlier = pair.operands()[0].replaced(~pair.live, threshold)
+        return earlier if np.isfinite(threshold) else None
+    scale, offset = compact(scores.scale), compact(scores.offset)
+    if isinstance(scores.operation, ir.Add):
+        kept = patterns.without_row_shift(scores)
+        shifted_by_total = any(
+            patterns.function_of(part) is functions.LOG for part in scores.inputs
+        )
+        return kept if kept is not scores and (shifted_by_total or _has_max(scores)) else None
+    if not scores.live.all() or scale.size > 1 or offset.size > 1 or scale <= 0:
+        return None
+    if isinstance(scores.operation, ir.Softmax):
+        if np.ptp(scores.index // scores.operation.bias.shape[-1]) == 0:
+            return scores.operands()[0].plus(scores.operation.bias.reshape(-1)[scores.index])
+    return scores.operands()[0] if inverse else None
+
+
+def _has_max(total: View) -> bool:
+    parts = [*total.inputs, *(inner for part in total.inputs for inner in part.inputs)]
+    return any(isinstance(part.operation, ir.Max) for part in parts)
+
+
+def _tails(scores: View) -> Iterator[View]:
+    earlier: View | None = scores
+    while earlier is not None:
+        yield earlier
+        earlier = _before_tail(earlier)
+
+
+def _readout(scores: View, named: Mapping[str, View]) -> Readout | None:
+    for name, view in reversed(list(named.items())):
+        if view.source is not scores.source or view.source is None or not view.size:
+            continue
+        places = np.full(int(np.prod(view.source.shape)) + 1, -1)
+        places[view.index.reshape(-1)] = np.arange(view.size)
+        held = view.pick(index := np.where(scores.live, places[scores.index], -1))
+        if np.array_equal(held.index, scores.index):
+            scale = np.where(scores.live, scores.scale / held.scale, 0.0)
+            return Readout(name, index, scale, scores.offset - scale * held.offset)
+    return None
+
+
+def _is_one_answer(value: Any) -> bool:
+    if isinstance(value, Decision):
+        distinct = len(set(value.labels.tolist())) == value.labels.size
+        return distinct and value.scores.size == value.labels.size > 1
+    scores = value.scores if isinstance(value, ScoreMap) else value
+    return isinstance(scores, View) and scores.size == max(scores.shape, default=1) > 0
+
+
+def class_scores(outputs: Mapping[str, Any], named: Mapping[str, View]) -> Outputs:
+    """The scores behind the label output, or else behind the first output that is one vector."""
+    candidates = [n for n, x in outputs.items() if _is_one_answer(x) or isinstance(x, Blocked)]
+    if not candidates:
+        raise InputError(
+            "no output is one label or one vector of class scores that depends on the perturbed "
+            "tensor; give one example at a time, or state a VNN-LIB property"
+        )
+    name = min(candidates, key=lambda name: not isinstance(outputs[name], Decision))
+    value = outputs[name]
+    if isinstance(value, Blocked):
+        raise UnsupportedModelError(problems_of(outputs.values()))
+    scores = as_view(value if isinstance(value, View) else value.scores).reshape(-1)
+    answer = Answer(name, value.labels if isinstance(value, Decision) else None)
+    if scores.size == 1:
+        answer = Answer(
+            name, threshold=0.5 if patterns.function_of(scores) is functions.SIGMOID else 0.0
+        )
+        scores = scores[[0, 0]].replaced(np.array([True, False]), answer.threshold)
+    found = [(view, _readout(view, named)) for view in _tails(scores)]
+    usable = [
+        (view, readout) for view, readout in found if readout and np.isfinite(view.offset).all()
+    ]
+    if not usable:
+        raise InputError(f"no tensor of the model holds finite scores for the output {name!r}")
+    labels = None if isinstance(value, View) else tuple(value.labels.tolist())
+    return Outputs(
+        usable[-1][0],
+        (usable[-1][1],),
+        answer,
+        None if labels == tuple(range(scores.size)) else labels,
+    )

@@ -1,0 +1,85 @@
+"""onnxruntime, with graph optimisation off."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnx_verify.arrays import Array
+from onnx_verify.errors import InputError
+from onnx_verify.graph.limits import check_size
+from onnx_verify.graph.model import one_line
+from onnx_verify.graph.steps import Step
+
+_FED_FROM = 2**16  # entries
+
+
+def declare(name: str, dtype: np.dtype[Any], shape: Any = None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+class Session:
+    """Runs `proto`, which it changes, with these constants.
+
+    Large ones are fed on each run, so that they are neither copied nor bound by protobuf's 2 GB.
+    """
+
+    def __init__(
+        self, proto: onnx.ModelProto, constants: Mapping[str, Array], threads: int
+    ) -> None:
+        import onnxruntime
+
+        self._fed = {
+            name: array
+            for name, array in constants.items()
+            if array.size >= _FED_FROM and array.dtype.kind == "f"
+        }
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            for name, array in constants.items():
+                if name in self._fed:
+                    proto.graph.input.append(declare(name, array.dtype, array.shape))
+                else:
+                    proto.graph.initializer.append(numpy_helper.from_array(array, name))
+            self._session = onnxruntime.InferenceSession(
+                proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # Its exception types share no other base.
+            raise InputError(f"onnxruntime cannot load it: {one_line(error)}") from None
+
+    def run(self, outputs: Sequence[str], feed: Mapping[str, Array]) -> list[Any]:
+        try:
+            return list(self._session.run(list(outputs), {**self._fed, **feed}))
+        except Exception as error:
+            raise InputError(f"onnxruntime cannot run it: {one_line(error)}") from None
+
+
+def run_step(step: Step, inputs: Sequence[Array | None]) -> list[Any]:
+    """The outputs of one node on constant inputs."""
+    names = ["" if value is None else f"x{number}" for number, value in enumerate(inputs)]
+    outputs = [f"y{number}" for number in range(len(step.outputs))]
+    node = helper.make_node(step.proto.op_type, names, outputs, domain=step.proto.domain)
+    node.attribute.extend(step.proto.attribute)
+    results = [onnx.ValueInfoProto(name=name) for name in outputs]
+    proto = helper.make_model(
+        helper.make_graph([node], "step", [], results),
+        opset_imports=[helper.make_opsetid(node.domain, step.opset)],
+        ir_version=10,
+    )
+    given = {name: value for name, value in zip(names, inputs, strict=True) if value is not None}
+    if onnx.defs.has(node.op_type, step.opset, node.domain):
+        schema = onnx.defs.get_schema(node.op_type, step.opset, node.domain)
+        types = {
+            name: declare(name, array.dtype, array.shape).type for name, array in given.items()
+        }
+        data = {name: numpy_helper.from_array(a) for name, a in given.items() if a.size <= 64}
+        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+        for result in inferred.values():
+            check_size([dim.dim_value for dim in result.tensor_type.shape.dim])
+    return Session(proto, given, threads=1).run(outputs, {})

@@ -1,0 +1,140 @@
+"""Keeps only the entries that reach the output, and folds scales into small weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_verify import ir
+from onnx_verify.arrays import Array
+from onnx_verify.graph.views import Term, View, ancestors, compact
+
+# Larger weights are shared between the networks of a model, so they are never copied.
+SMALL_WEIGHT = 2**18
+
+Box = list[Array]
+
+
+def _cut(view: View, box: Box) -> View:
+    """`view` with only the listed positions of its leading axes."""
+    for axis, kept in enumerate(box):
+        if len(kept) < view.shape[axis]:
+            view = view[(slice(None),) * axis + (kept,)]
+    return view
+
+
+def _restrict(term: Term, needed: Array) -> tuple[Box, ir.Operation, list[View]]:
+    """A box of the term's entries that holds the needed ones, and how to compute just that."""
+    operation, axes = term.operation, range(needed.ndim)
+    assert operation is not None
+    box = [np.flatnonzero(needed.any(tuple(a for a in axes if a != axis))) for axis in axes]
+    whole = [np.arange(length) for length in term.shape]
+    if isinstance(operation, ir.Conv):
+        return whole, operation, list(term.inputs)
+    if isinstance(operation, ir.Add | ir.Elementwise):
+        return box, operation, [_cut(view, box) for view in term.inputs]
+    if isinstance(operation, ir.Product):
+        a, b = term.inputs
+        return box, operation, [_cut(a, box[:-1]), _cut(b, [*box[:-2], box[-1]])]
+    if isinstance(operation, ir.Attention):
+        bias = operation.bias[np.ix_(*box[:2])]
+        keys = np.flatnonzero(np.isfinite(bias).any((0, 1)))
+        q, k, v = term.inputs
+        inputs = [_cut(q, box[:2]), _cut(k, [box[0], keys]), _cut(v, [box[0], keys, box[2]])]
+        return box, ir.Attention(np.ascontiguousarray(bias[..., keys])), inputs
+    columns, box[-1] = box[-1], whole[-1]
+    if isinstance(operation, ir.Softmax):
+        operation = ir.Softmax(operation.bias[np.ix_(*box)])
+    elif isinstance(operation, ir.Dense) and operation.weight.ndim > 2:
+        box[:-2] = whole[:-2]
+    elif isinstance(operation, ir.Dense) and operation.weight.size <= SMALL_WEIGHT:
+        operation, box[-1] = ir.Dense(operation.weight[:, columns]), columns
+    return box, operation, [_cut(term.inputs[0], box[:-1])]
+
+
+def _per_channel(scale: Array, matters: Array, axis: int) -> Array | None:
+    """`scale` with length one on the other axes, if it varies along `axis` alone."""
+    factor = compact(np.broadcast_to(scale, matters.shape), matters)
+    return factor if factor.size == factor.shape[axis] and (factor != 1).any() else None
+
+
+class Simplifier:
+    """Rebuilds the terms that `output` needs. `widen` turns a weight into float64."""
+
+    def __init__(self, output: View, widen: Callable[[Array], Array]) -> None:
+        self._widen = widen
+        self._needed: dict[Term, Array] = {}
+        self._scales: dict[Term, Array | None] = {}
+        self._rebuilt: dict[Term, View] = {}
+        self._read(output)
+        plans = []
+        for term in reversed(list(ancestors(output))):
+            if term.operation is None:
+                self._rebuilt[term] = term.view()
+            elif term in self._needed:
+                box, operation, inputs = _restrict(term, self._needed[term])
+                plans.append((term, box, operation, inputs))
+                for view in inputs:
+                    self._read(view)
+        for term, box, operation, inputs in reversed(plans):
+            self._rebuilt[term] = self._rebuild(term, box, operation, inputs)
+
+    def translate(self, view: View) -> View:
+        """`view` over the new terms. Entries that are no longer computed are NaN."""
+        if view.source in self._rebuilt and view.live.any():
+            return view.over(self._rebuilt[view.source])
+        return replace(view.replaced(view.live, np.nan), source=None)
+
+    def _read(self, view: View) -> None:
+        """Notes which entries `view` reads, and whether all readers scale them alike."""
+        term, live = view.source, view.live
+        if term is None or not live.any():
+            return
+        entries = view.index[live]
+        self._needed.setdefault(term, np.zeros(term.shape, bool)).reshape(-1)[entries] = True
+        if isinstance(term.operation, ir.Dense | ir.Conv):
+            known = self._scales.setdefault(term, np.full(term.shape, np.nan))
+            if known is not None:
+                scale, before = view.full(view.scale)[live], known.flat[entries]
+                known.flat[entries] = np.where(np.isnan(before), scale, before)
+                if (known.flat[entries] != scale).any():
+                    self._scales[term] = None
+
+    def _rebuild(self, term: Term, box: Box, operation: ir.Operation, inputs: list[View]) -> View:
+        inputs = [self.translate(view) for view in inputs]
+        if isinstance(operation, ir.Elementwise):  # Nothing reads what it makes of a mask.
+            inputs = [inputs[0].replaced(inputs[0].full(~np.isfinite(inputs[0].offset)), 1.0)]
+        if isinstance(operation, ir.Dense | ir.Conv):
+            result = self._weighted(term, box, operation, inputs[0])
+        else:
+            result = _like(term, operation, inputs)
+        if result.shape == term.shape:
+            return result
+        places = np.full(term.shape, -1)
+        places[np.ix_(*box)] = np.arange(result.size).reshape(result.shape)
+        return result.pick(places).replaced(places < 0, np.nan)
+
+    def _weighted(self, term: Term, box: Box, operation: ir.Dense | ir.Conv, x: View) -> View:
+        weight = self._widen(operation.weight)
+        operation, dense = replace(operation, weight=weight), isinstance(operation, ir.Dense)
+        if weight.size > SMALL_WEIGHT or not np.isfinite(x.offset).all():
+            return _like(term, operation, [x])
+        axis, constant = -1 if dense else 1, np.zeros(())
+        before = _per_channel(x.scale, x.live, axis)
+        if before is not None and (dense or before.size in (1, weight.shape[1])):
+            constant = compact(operation.apply(x.full(x.offset)[None])[0])
+            weight = weight * (before.reshape(-1, 1) if dense else before)
+            x = View(x.source, x.index, np.ones(()), np.zeros(()))
+        scales, undo = self._scales[term], np.ones(())
+        if scales is not None:
+            scales = scales[np.ix_(*box)]
+            after = _per_channel(scales, ~np.isnan(scales), axis)
+            if after is not None and after.all():
+                weight = weight * (after.reshape(-1) if dense else after.swapaxes(0, 1))
+                undo = 1 / after
+        return _like(term, replace(operation, weight=weight), [x]).times(undo).plus(constant)
+
+
+def _like(term: Term, operation: ir.Operation, inputs: list[View]) -> View:
+    shape = operation.output_shape(*(view.shape for view in inputs))
+    return Term(operation, tuple(inputs), shape, term.origin, faithful=term.faithful).view()

@@ -1,0 +1,139 @@
+"""The model's own nodes in onnxruntime, with the perturbed tensor as an input."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnx_verify.arrays import Array
+from onnx_verify.errors import InputError, SoundnessAlarm
+from onnx_verify.graph import Model, Network
+from onnx_verify.graph.runtime import Session, declare
+from onnx_verify.reference.rounding import rounding_tolerance
+
+_SESSIONS_KEPT = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One run of the model.
+
+    Attributes:
+        outputs: What `network.graph` outputs, flat and in float64.
+        answer: The class that the file's own final output gives, counted from 0. None for a
+            network of raw outputs, or if the scores are NaN.
+        tensors: The inner tensors that were asked for.
+    """
+
+    outputs: Array
+    answer: int | None
+    tensors: Mapping[str, Array]
+
+
+def _switched(name: str) -> tuple[str, str]:
+    return f"{name}/kept", f"{name}/given"
+
+
+def _opened(model: Model, inner: Mapping[str, Array], outputs: Iterable[str]) -> onnx.ModelProto:
+    """The model with more outputs, and each inner tensor replaced by `computed * kept + given`."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    for node in proto.graph.node:
+        node.output[:] = [f"{name}/computed" if name in inner else name for name in node.output]
+    for name, like in inner.items():
+        kept, given = _switched(name)
+        proto.graph.input.extend([declare(kept, like.dtype, ()), declare(given, like.dtype)])
+        proto.graph.node.append(
+            helper.make_node("Mul", [f"{name}/computed", kept], [f"{name}/own"])
+        )
+        proto.graph.node.append(helper.make_node("Add", [f"{name}/own", given], [name]))
+    added = sorted(set(outputs) - {info.name for info in model.outputs})
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in added)
+    return proto
+
+
+class Reference:
+    """Runs what `network` was made from. Sessions are shared by all networks of a model."""
+
+    def __init__(
+        self,
+        model: Model,
+        network: Network,
+        feed: Mapping[str, Any] | None = None,
+        threads: int = 1,
+    ) -> None:
+        self._model, self._network, self._threads = model, network, threads
+        self._feed = self._typed({**network.feed, **(feed or {})})
+        self._inner = {n: like for n, like in network.tensors.items() if n not in network.feed}
+
+    def run(self, point: Array, tensors: Sequence[str] = ()) -> Run:
+        """The model with its perturbed tensor set to `point`, rounded to the model's type."""
+        feed = dict(self._feed)
+        for name, value in self._network.split(point).items():
+            if name in self._inner:
+                feed.update(zip(_switched(name), (np.zeros((), value.dtype), value), strict=True))
+            else:
+                feed[name] = value
+        return self._run(feed, tensors)
+
+    def run_feed(self, feed: Mapping[str, Any], tensors: Sequence[str] = ()) -> Run:
+        """The whole model on real inputs. Those that are left out keep their values."""
+        inputs = {**self._feed, **self._typed(feed)}
+        for name, like in self._inner.items():
+            switch = np.ones((), like.dtype), np.zeros((), like.dtype)
+            inputs.update(zip(_switched(name), switch, strict=True))
+        return self._run(inputs, tensors)
+
+    def outputs(self, points: Array) -> Array:
+        """What `network.graph.evaluate` should give for a batch of points."""
+        return np.array([self.run(point).outputs for point in points])
+
+    def check_centre(self) -> float:
+        """The largest difference from the IR on the feed. More than rounding raises an alarm."""
+        expected, graph = self.run_feed({}).outputs, self._network.graph
+        if not np.isfinite(expected).all():
+            raise InputError("the model's output on this input is NaN or infinite in onnxruntime")
+        values = graph.trace(self._network.centre[None])
+        difference = np.abs(values[-1][0] - expected)
+        last_digits = 8 * self._network.rounding * np.abs(expected).max()
+        if not (difference <= last_digits).all():
+            tolerance = rounding_tolerance(graph, self._network.centre, self._network.rounding)
+            if not (difference <= last_digits + tolerance).all():
+                raise SoundnessAlarm(
+                    f"the model was not read as onnxruntime runs it: an output differs by "
+                    f"{difference.max():.3g}, and rounding explains {tolerance.max():.3g}"
+                )
+        return float(difference.max())
+
+    def _typed(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        inputs = (info for info in self._model.inputs if info.name in feed)
+        return {info.name: np.asarray(feed[info.name], info.dtype) for info in inputs}
+
+    def _session(self, names: Sequence[str]) -> Session:
+        sessions = self._model.cache.setdefault(Session, {})
+        key = (tuple(self._inner), frozenset(names), self._threads)
+        if key not in sessions:
+            if len(sessions) >= _SESSIONS_KEPT:
+                del sessions[next(iter(sessions))]
+            proto = _opened(self._model, self._inner, names)
+            sessions[key] = Session(proto, self._model.weights, self._threads)
+        session: Session = sessions[key]
+        return session
+
+    def _run(self, feed: Mapping[str, Array], tensors: Sequence[str]) -> Run:
+        readouts, answer = self._network.readouts, self._network.answer
+        wanted = [
+            *(part.tensor for part in readouts),
+            *([answer.tensor] if answer else []),
+            *tensors,
+        ]
+        names = list(dict.fromkeys(wanted))
+        values = dict(zip(names, self._session(names).run(names, feed), strict=True))
+        outputs = np.concatenate([part.read(values[part.tensor]) for part in readouts])
+        decided = (
+            answer.read(values[answer.tensor]) if answer and not np.isnan(outputs).any() else None
+        )
+        return Run(outputs, decided, {name: values[name] for name in tensors})
