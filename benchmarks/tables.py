@@ -1,0 +1,57 @@
+"""What the benchmarks share: results that survive an interruption, and markdown tables."""
+
+import csv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+OUT = ROOT / "benchmarks" / "out"
+
+
+class Rows:
+    """The rows of `out/NAME.csv`, one for each value of the `key` columns. Delete it to start anew.
+
+    rows = Rows("radii", key=["model", "id"], values=["radius", "seconds"])
+    if rows.get(model=model, id=7) is None:
+        rows.add(model=model, id=7, radius=radius, seconds=seconds)
+
+    Cells come back as text, and None as "".
+    """
+
+    def __init__(self, name, key, values):
+        self.path, self.key, self.columns = OUT / f"{name}.csv", key, [*key, *values]
+        if not self.path.exists():
+            OUT.mkdir(exist_ok=True)
+            self._append(self.columns)
+
+    def where(self, **cells):
+        """The rows with these cells. Of rows with the same key, the last one counts."""
+        latest = {tuple(row[name] for name in self.key): row for row in read_csv(self.path)}
+        return [row for row in latest.values() if all(row[k] == str(v) for k, v in cells.items())]
+
+    def get(self, **cells):
+        return next(iter(self.where(**cells)), None)
+
+    def add(self, **cells):
+        self._append([cells.get(name) for name in self.columns])
+
+    def _append(self, cells):
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerow(cells)
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def markdown(header, rows):
+    """A table. Floats get three significant digits, and None an empty cell."""
+
+    def text(cell):
+        if isinstance(cell, float):
+            return f"{cell:,.0f}" if 100 <= abs(cell) < 1e7 else f"{cell:.3g}"
+        return "" if cell is None else str(cell).replace("|", "\\|")
+
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(text, line))} |" for line in lines)
