@@ -233,7 +233,7 @@ def _collect(
     """The same set with each monomial once, no constant term and no generator that is zero."""
     monomials, generators = merge([(), *monomials], np.concatenate([centre[None], generators]))
     axes = tuple(range(1, generators.ndim))
-    used = generators[1:].any(axes)
+    used = np.asarray(generators[1:].any(axes))
     return MatrixPolyZonotope(
         generators[0, ...],
         generators[1:][used],

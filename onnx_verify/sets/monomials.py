@@ -51,7 +51,7 @@ def product_range(left: Array, right: Array, workers: Workers) -> Interval:
         np.ascontiguousarray(x.reshape(count, -1, x.shape[-1]).swapaxes(0, 1))
         for x in (left, right)
     )
-    in_first, in_second = first.any(-1), second.any(-1)
+    in_first, in_second = np.asarray(first.any(-1)), np.asarray(second.any(-1))
     ends = np.zeros((2, math.prod(shape)))
 
     def work(pieces: Iterator[slice]) -> None:
