@@ -7,11 +7,11 @@ from functools import reduce
 import numpy as np
 import pytest
 import vnnlib
+from vnnlib_texts import HEADER, UNIT_BOX, declared, holds, parsed, random_proposition, violates
 
 from onnx_verify.errors import InputError, OutOfTime
 from onnx_verify.options import Options
 from onnx_verify.spec.vnnlib import read_property, source, splitting
-from vnnlib_texts import HEADER, UNIT_BOX, declared, holds, parsed, random_proposition, violates
 
 
 def test_a_robustness_property_is_one_box_and_one_disjunction():

@@ -1,10 +1,10 @@
-from types import SimpleNamespace
-
 import numpy as np
 import onnx
 import pytest
+from vnnlib_texts import bounded, declared, parsed
 
 from onnx_verify.errors import InputError
+from onnx_verify.graph import TensorInfo
 from onnx_verify.spec.vnnlib import (
     bind,
     format_assignments,
@@ -13,11 +13,10 @@ from onnx_verify.spec.vnnlib import (
     split_input,
     write_assignments,
 )
-from vnnlib_texts import bounded, declared, parsed
 
 
 def port(name, shape, dtype="float32"):
-    return SimpleNamespace(name=name, shape=shape, dtype=np.dtype(dtype))
+    return TensorInfo(name, np.dtype(dtype), shape or (), ranked=shape is not None)
 
 
 FLAT = declared(6, 1) + bounded([0] * 6, [1] * 6)

@@ -14,14 +14,16 @@ from onnx_verify.spec.vnnlib.property import Property
 
 
 class Port(Protocol):
-    """An input or output of a model. A free axis is None, and so is an unknown shape."""
+    """An input or output of a model. A free axis is None, and `ranked` says if there is a shape."""
 
     @property
     def name(self) -> str: ...
     @property
     def dtype(self) -> np.dtype[Any]: ...
     @property
-    def shape(self) -> Sequence[int | None] | None: ...
+    def shape(self) -> Sequence[int | None]: ...
+    @property
+    def ranked(self) -> bool: ...
 
 
 def bind(
@@ -69,7 +71,7 @@ def split_input(point: Array, shapes: dict[str, Shape]) -> dict[str, Array]:
 
 def _flat_shapes(query: Property, inputs: Sequence[Port]) -> dict[str, Shape]:
     """Free axes have length one, unless a lone input has just one beside its batch axis."""
-    declared = [[None] if port.shape is None else list(port.shape) for port in inputs]
+    declared = [list(port.shape) if port.ranked else [None] for port in inputs]
     shapes = [[length or 1 for length in shape] for shape in declared]
     if len(inputs) == 1:
         first = int(len(declared[0]) > 1)
@@ -103,7 +105,7 @@ def _shape(tensor: Tensor, port: Port) -> Shape:
             f"{tensor.name} is declared {tensor.element_type}, "
             f"but the model's {port.name!r} is {port.dtype}"
         )
-    if port.shape is None:
+    if not port.ranked:
         return tensor.shape
     if len(port.shape) == len(tensor.shape) and all(
         length in (None, declared)

@@ -61,8 +61,8 @@ def parse_property(source: Source, options: Options) -> Property:
     cases = Cases(limits, common._replace(bounds=()), alternatives, np.arange(output_size))
     _check_not_empty(cases, source, declarations)
     if assertions is FALSE or not alternatives:
-        raise InputError(f"{source.name}: the region is empty, as the assertions contradict")
-    _check_bounded(cases, source, declarations)
+        raise InputError(f"{source.name}: the region is empty, as no input meets the assertions")
+    _check_bounded(cases, source, declarations, options)
     return Property(source.name, declarations.network, inputs, outputs, cases)
 
 
@@ -74,12 +74,15 @@ def _check_not_empty(cases: Cases, source: Source, declarations: Declarations) -
         raise source.error(_last_mention(source, name), f"the region is empty: {problem}")
 
 
-def _check_bounded(cases: Cases, source: Source, declarations: Declarations) -> None:
+def _check_bounded(
+    cases: Cases, source: Source, declarations: Declarations, options: Options
+) -> None:
     unbounded = np.isinf(cases.limits)
-    count = unbounded.sum()
+    count = int(unbounded.sum())
     for alternative in cases.alternatives if count else ():
+        options.check_deadline()
         sides = [side for side, _ in alternative.bounds]
-        if np.count_nonzero(unbounded[sides]) < count:
+        if sum(map(unbounded.item, sides)) < count:
             unbounded[sides] = False
             index, is_lower = divmod(int(unbounded.argmax()), 2)
             name = declarations.input_name(index)

@@ -51,6 +51,8 @@ class _Splitter:
     def factor(self, whole: Conjunction) -> tuple[Conjunction, list[Conjunction]]:
         kept = [choice for choice in whole.choices if not choice.has_bounds]
         factors = [(self._options_of(each), each) for each in whole.choices if each.has_bounds]
+        if len(factors) > 1:  # The alternatives of a lone one are merged by the caller.
+            factors = [(self.merge(options, {}), choice) for options, choice in factors]
         factors.sort(key=lambda factor: len(factor[0]), reverse=True)
         if not self._may_multiply([options for options, _ in factors]):
             kept += [choice for options, choice in factors[1:] if len(options) != 1]
@@ -89,7 +91,7 @@ class _Splitter:
                 found += (all_of([common, each]) for each in alternatives)
             else:
                 found.append(option._replace(bounds=option.bounds + _hull(option.choices)))
-        return self.merge(found, {})
+        return found
 
     def merge(
         self, alternatives: list[Conjunction], outer: Mapping[int, float]
@@ -98,16 +100,16 @@ class _Splitter:
         by_box: dict[tuple[Bound, ...], list[Conjunction]] = {}
         for each in alternatives:
             self._options.check_deadline()
-            limits = tightest(each.bounds)
-            box = [
-                bound
-                for bound in each.bounds
-                if bound[1] == limits[bound[0]] < outer.get(bound[0], math.inf)
-            ]
-            if all(
-                -limit <= min(limits.get(side ^ 1, math.inf), outer.get(side ^ 1, math.inf))
-                for side, limit in box
-            ):
+            limits, box = tightest(each.bounds), []
+            for bound in each.bounds:
+                side, limit = bound
+                if -limit > limits.get(side ^ 1, math.inf) or -limit > outer.get(
+                    side ^ 1, math.inf
+                ):
+                    break
+                if limit == limits[side] < outer.get(side, math.inf):
+                    box.append(bound)
+            else:
                 by_box.setdefault(tuple(sorted(set(box))), []).append(each)
         merged = []
         for bounds, same in by_box.items():
