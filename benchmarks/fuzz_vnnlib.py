@@ -27,6 +27,7 @@ PROPERTIES = [
     FLAT + BOX + b"(assert (not (=> (< X_0 (- 1)) (= (+ Y_0 (* 2 X_1)) (/ Y_1 4)))))",
     FLAT + BOX + b"(assert (or (<= X_0 0) (and (>= X_0 1) (or (<= X_1 0) (>= Y_0 1)))))\n" * 3,
     FLAT + b"(assert (or (and (<= 0 X_0 1) (= X_1 2) (<= Y_0 1)) (<= 3 X_0 4 X_1 5)))",
+    FLAT + b"(assert (>= X_0 0)) (assert (>= X_1 -1)) (assert (<= (+ X_0 (* 2 X_1)) 1.5))",
     b"""(vnnlib-version <2.0>) (declare-network f (declare-input X float32 [1,2] "x")
     (declare-output Y real [] "y")) (assert (and (>= X[0,0] 0.0) (<= X[0,0] 1.0)))
     (assert (== X[0, 1] -0.5)) (assert (or (!= Y (- X[0,0] 1.0 2.0)) (<= Y 0.0)))""",

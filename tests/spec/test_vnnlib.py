@@ -80,6 +80,20 @@ def test_linear_constraints_on_inputs_go_into_the_condition():
     assert case.condition.strict.tolist() == [True]
 
 
+def test_linear_constraints_bound_the_inputs_that_nothing_else_does():
+    (case,) = parsed(
+        declared(4, 1)
+        + """(assert (= X_3 (- X_0 X_1))) (assert (>= X_0 0.25)) (assert (>= X_1 0))
+        (assert (>= X_2 -1)) (assert (<= X_2 9)) (assert (<= (+ X_0 (* 2 X_1) X_2) 1))"""
+    ).cases
+    low, high = np.array([0.25, 0, -1, -0.625]), np.array([2, 0.875, 9, 2])
+    assert (case.box.low <= low).all() and (case.box.high >= high).all()
+    np.testing.assert_allclose(case.box.bounds(), [low, high], atol=1e-9)
+    assert not case.condition.violated(high, np.zeros(1))
+    with pytest.raises(InputError, match="X_0 has no upper bound"):
+        parsed(HEADER + "(assert (>= X_0 0)) (assert (<= X_1 0)) (assert (<= (+ X_0 X_1) 1))")
+
+
 def test_narrow_and_zero_width_inputs_keep_their_width():
     bounds = "(assert (= X_0 0.1)) (assert (<= 1 X_1 1.0000000000000002)) (assert (<= Y_0 0))"
     (case,) = parsed(HEADER + bounds).cases

@@ -6,6 +6,7 @@ from onnx_verify.spec.vnnlib.property import Property, read_property
 from onnx_verify.spec.vnnlib.witness import (
     format_assignments,
     format_witness,
+    read_claim,
     read_witness,
     write_assignments,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "check_output_size",
     "format_assignments",
     "format_witness",
+    "read_claim",
     "read_property",
     "read_witness",
     "split_input",

@@ -11,6 +11,7 @@ from onnx_verify.errors import InputError
 from onnx_verify.options import Options
 from onnx_verify.spec.vnnlib.cases import Cases
 from onnx_verify.spec.vnnlib.declarations import Declarations, Tensor
+from onnx_verify.spec.vnnlib.implied import with_implied_bounds
 from onnx_verify.spec.vnnlib.logic import FALSE
 from onnx_verify.spec.vnnlib.parser import parse
 from onnx_verify.spec.vnnlib.source import Source
@@ -54,7 +55,7 @@ def parse_property(source: Source, options: Options) -> Property:
     input_size, output_size = (sum(tensor.size for tensor in each) for each in (inputs, outputs))
     if not input_size or not output_size:
         raise InputError(f"{source.name} declares no {'outputs' if input_size else 'inputs'}")
-    common, alternatives = split(assertions, options)
+    common, alternatives = split(with_implied_bounds(assertions, options), options)
     shared = tightest(common.bounds)
     limits = np.full(2 * input_size, np.inf)
     limits[list(shared)] = list(shared.values())

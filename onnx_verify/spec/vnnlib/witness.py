@@ -23,6 +23,7 @@ _PAIR = re.compile(
       | (?P<end>\Z) | (?P<stray>[^\n]++))""",
     re.ASCII | re.VERBOSE,
 )
+_VERDICT = re.compile(r"\s*+(sat|unsat|unknown|timeout|timed-out|error)\b")
 _HEADING = re.compile(r"^[ \t]*+([A-Za-z]\w*+)[ \t]++\w++[ \t]*+\[[\d, ]*+\][ \t]*+$", re.MULTILINE)
 
 
@@ -60,15 +61,23 @@ def write_assignments(query: Property, x: Array, y: Array, folder: Path) -> None
         raise InputError(f"cannot write the assignments to {folder}: {error.strerror}") from None
 
 
+def read_claim(path: Path) -> str:
+    """Whether a result file says `sat` or `unsat`. A witness alone says `sat`."""
+    word = _VERDICT.match(Source.read(path, Options()).text)
+    if word and word[1] not in ("sat", "unsat"):
+        raise InputError(f"{path} says `{word[1]}`, so there is nothing to check")
+    return word[1] if word else "sat"
+
+
 def read_witness(path: str | PathLike[str], query: Property) -> Array:
     """The flat input of a counterexample in either format, with or without a first line `sat`.
 
     The outputs that it claims are left aside, as only running the model tells what they are.
     """
     source = Source.read(Path(path), Options())
-    verdict = re.match(r"\s*(un)?sat\b", source.text)
-    if verdict and verdict[1]:
-        raise InputError(f"{path} says `unsat`, so it holds no counterexample")
+    verdict = _VERDICT.match(source.text)
+    if verdict and verdict[1] != "sat":
+        raise InputError(f"{path} says `{verdict[1]}`, so it holds no counterexample")
     if _HEADING.search(source.text):
         x = _read_tensors(source, query)
     else:
