@@ -6,8 +6,8 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ def read_rows(path: Path) -> list[Row]:
     for line in read_table(path, COLUMNS):
         names = line.text("category"), line.text("model"), line.text("property")
         result = result_word(line)
-        preparation = line.seconds("preparation") if "preparation" in line.cells else 0.0
+        preparation = line.seconds("preparation") if line.cells.get("preparation") else 0.0
         more = details.get((Key.of(*names), result), {})
         extras = more.get("reason"), more.get("margin"), more.get("alarm", False)
         rows.append(Row(*names, result, line.seconds("seconds"), preparation, *extras))
@@ -71,12 +71,8 @@ def read_rows(path: Path) -> list[Row]:
 
 def recorded_instances(folder: Path) -> list[Instance]:
     """The instances that a batch of ours ran, with the folders that their lists were in."""
-    return [
-        Instance(
-            each["category"], each["model"], each["property"], each["timeout"], Path(each["folder"])
-        )
-        for each in _read_details(folder / "details.jsonl").values()
-    ]
+    details = _read_details(folder / "details.jsonl").values()
+    return [Instance(*(each[field.name] for field in fields(Instance))) for each in details]
 
 
 def _read_details(path: Path) -> dict[tuple[Key, str], dict[str, Any]]:
@@ -87,6 +83,7 @@ def _read_details(path: Path) -> dict[tuple[Key, str], dict[str, Any]]:
             if entry["version"] != 1:
                 raise InputError(f"{path} was written by a newer version of onnx-verify")
             key = Key.of(entry["category"], entry["model"], entry["property"])
+            entry["timeout"], entry["folder"] = float(entry["timeout"]), Path(entry["folder"])
             details[key, entry["result"]] = entry
         except (ValueError, LookupError, TypeError, AttributeError):
             raise InputError(f"{path}, line {number} is damaged; delete that line") from None
@@ -101,13 +98,16 @@ def _whole_lines(path: Path) -> bytes:
 class Record:
     """Writes each row as it comes. A row is written last, so a row that exists is complete."""
 
-    def __init__(self, folder: Path, instances: Sequence[Instance]) -> None:
-        self._folder, self._instances = folder, instances
+    def __init__(
+        self, folder: Path, instances: Sequence[Instance], stamps: Mapping[Key, str]
+    ) -> None:
+        self._folder, self._instances, self._stamps = folder, instances, stamps
         self._witnesses = witness_files(instance.key() for instance in instances)
         self._results, self._details = folder / "results.csv", folder / "details.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
         self._mend()
         self._rows = read_rows(self._results)
+        self._drop_outdated()
 
     def _mend(self) -> None:
         """Drops a last line that an interruption cut short."""
@@ -119,6 +119,24 @@ class Record:
                     file.write(b"\n")  # A whole row, as an editor may leave it.
                 else:
                     file.truncate(len(whole))
+
+    def _drop_outdated(self) -> None:
+        """A row is run again if its files or method changed, or if it lacked time and has more."""
+        details = _read_details(self._details)
+        limits = {instance.key(): instance.timeout for instance in self._instances}
+
+        def is_outdated(row: Row) -> bool:
+            key, then = row.key(), details.get((row.key(), row.result))
+            if then is None or key not in self._stamps:
+                return False
+            has_more_time = row.result == "timeout" and limits[key] > then["timeout"]
+            return has_more_time or then.get("stamp") != self._stamps[key]
+
+        if outdated := {row.key() for row in self._rows if is_outdated(row)}:
+            self._rows = [row for row in self._rows if row.key() not in outdated]
+            self.put_in_order()
+            for key in outdated:
+                self._witness_file(key).unlink(missing_ok=True)
 
     def remaining(self) -> list[Instance]:
         done = Counter(row.key() for row in self._rows)
@@ -136,15 +154,16 @@ class Record:
             (row for row in self._rows if row.key() in places), key=lambda row: places[row.key()]
         )
 
-    def witness_file(self, key: Key) -> Path:
+    def _witness_file(self, key: Key) -> Path:
         return self._folder / self._witnesses[key]
 
     def add(self, instance: Instance, answer: Answer) -> Row:
         if answer.witness is not None:
-            file = self.witness_file(instance.key())
+            file = self._witness_file(instance.key())
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(gzip.compress(f"{answer.witness}\n".encode(), mtime=0))
-        details = {"version": 1, **asdict(instance), **asdict(answer)}
+        stamp = self._stamps.get(instance.key())
+        details = {"version": 1, **asdict(instance), **asdict(answer), "stamp": stamp}
         del details["witness"]
         _append(self._details, json.dumps(details, default=str) + "\n")
         names = instance.category, instance.model, instance.property

@@ -9,6 +9,7 @@ from pathlib import Path
 from onnx_verify.batch.instances import Instance
 from onnx_verify.batch.local import run_locally
 from onnx_verify.batch.results import Record, Row
+from onnx_verify.batch.stamps import stamps_of
 from onnx_verify.errors import InputError
 from onnx_verify.options import Options
 
@@ -33,7 +34,7 @@ def run_batch(
         raise InputError("--scheduler needs Dask: pip install 'onnx-verify[cluster]'")
     capped = [replace(each, timeout=min(each.timeout, options.timeout)) for each in instances]
     try:
-        record = Record(folder, capped)
+        record = Record(folder, capped, stamps_of(capped, options))
         on_start(record.rows())
         if scheduler is None:
             answers = run_locally(record.remaining(), options, jobs or 1)

@@ -27,6 +27,7 @@ class Line:
 
     where: str
     cells: dict[str, str]
+    separator: str
 
     def text(self, column: str) -> str:
         if not self.cells.get(column):
@@ -35,8 +36,11 @@ class Line:
 
     def seconds(self, column: str) -> float:
         text = self.text(column)
-        # A spreadsheet may write 300,5. With three digits the comma could part thousands.
-        plain = re.sub(r"^(\d+),(\d\d?)$", r"\1.\2", text)
+        # Semicolons come from places where a comma is the decimal mark and a point parts thousands.
+        marks = ",." if self.separator == ";" and column == "timeout" else ","
+        if re.fullmatch(rf"[1-9]\d?[{marks}]\d{{3}}", text):
+            raise InputError(f"{self.where}: {text} is ambiguous; write it as in 1800 or 1.8")
+        plain = text.replace(",", ".")
         if re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", plain) and float(plain) < math.inf:
             return float(plain)
         raise InputError(f"{self.where}: the {column} must be a number such as 300, not {text!r}")
@@ -44,7 +48,10 @@ class Line:
 
 def read_table(path: Path, *layouts: tuple[str, ...]) -> list[Line]:
     """The rows, keyed by a header if there is one, or by the layout of their width."""
-    rows = _rows(path)
+    text = read_text(path)
+    first_row = re.search(r"(?:^|[\r\n])[^#\s][^\r\n]*", text)
+    separator = max(";\t,", key=(first_row[0] if first_row else text).count)
+    rows = _rows(path, text, separator)
     header = _header(rows[0][1]) if rows else None
     if header is not None:
         del rows[0]
@@ -56,7 +63,7 @@ def read_table(path: Path, *layouts: tuple[str, ...]) -> list[Line]:
         if columns is None or len(cells) > len(columns):
             wanted = ", ".join(filter(None, columns or layouts[0]))
             raise InputError(f"{where}: expected the columns {wanted}, and found {len(cells)}")
-        lines.append(Line(where, dict(zip(columns, cells, strict=False))))
+        lines.append(Line(where, dict(zip(columns, cells, strict=False)), separator))
     return lines
 
 
@@ -65,9 +72,7 @@ def same_file_key(written: str) -> str:
     return posixpath.normpath(written.replace("\\", "/")).removesuffix(".gz")
 
 
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    text = read_text(path)
-    separator = max(";\t,", key=text.count)
+def _rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(
         io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True
     )
@@ -77,7 +82,7 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not cells[0].startswith("#"):
+            if cells and not cells[0].startswith(("#", "sep=")):
                 rows.append((reader.line_num, cells))
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}") from None
