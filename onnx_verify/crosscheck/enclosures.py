@@ -1,0 +1,116 @@
+"""Holds the enclosure of every value of a graph against that value at some points."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx_verify import ir
+from onnx_verify.arrays import Array
+from onnx_verify.crosscheck.rounding import float64_noise
+from onnx_verify.enclose import Domain, propagate
+from onnx_verify.enclose.rounding import allowance
+from onnx_verify.errors import NoBound, OutOfTime
+from onnx_verify.options import Options
+from onnx_verify.sets import Interval
+from onnx_verify.spec.regions import Region
+
+_SUMS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """How the points fared in the enclosure of one value.
+
+    Attributes:
+        bound_width, sampled_width: Means over the value's entries.
+        outside: For each point, how far it is outside the bounds. Zero if float64 explains it.
+        adrift: The same, for what the enclosure allows once the input is fixed at that point.
+    """
+
+    bound_width: float
+    sampled_width: float
+    outside: Array
+    adrift: Array
+
+
+def with_output_sums(graph: ir.Graph, seed: int) -> ir.Graph:
+    """`graph`, then its outputs beside some signed sums of them.
+
+    A margin is such a sum. Its bound rests on how the outputs' errors move together, which the
+    bounds of single outputs do not show.
+    """
+    (count,) = graph.shape(graph.output)
+    signs = np.random.default_rng(seed).choice([-1.0, 1.0], (count, min(_SUMS, 2 * count)))
+    extended = graph.copy()
+    sums = extended.add(ir.Dense(signs), graph.output, origin="sums of the outputs")
+    places = np.arange(count + signs.shape[1])
+    parts = (
+        extended.add(ir.Rearrange(np.where(places < count, places, -1)), graph.output),
+        extended.add(ir.Rearrange(np.maximum(places - count, -1)), sums),
+    )
+    extended.add(ir.Add(), *parts)
+    return extended
+
+
+class Enclosures:
+    """One pass of a method, with the points evaluated alongside. Only live values are kept.
+
+    Attributes:
+        held: One for each value that got an enclosure, from the input on.
+        bounds: Those of the value `output`, if the pass got so far.
+        stopped: Why the pass ended early, if it did.
+    """
+
+    def __init__(
+        self, graph: ir.Graph, output: int, region: Region, points: Array, options: Options
+    ) -> None:
+        self._graph, self._output, self._points = graph, output, points
+        self._live, self._last_uses = {0: points}, graph.last_uses()
+        self._noise = np.zeros(graph.output + 1)
+        self._measured: set[int] = set()
+        self.held: list[Held] = []
+        self.bounds: Interval | None = None
+        self.stopped = ""
+        try:
+            propagate(graph, region, options, self._observe)
+        except (NoBound, OutOfTime) as error:
+            self.stopped = str(error)
+        self._live.clear()
+
+    def _observe(self, domain: Domain[Any], value: int, enclosure: Any) -> None:
+        samples, bounds = self._evaluate(value), domain.bounds(enclosure)
+        fixed = domain.bounds_at(enclosure, self._points)
+        # Moving the input symbols can cancel a large centre, and leave its rounding behind.
+        magnitude = np.fmax(bounds.magnitude, fixed.magnitude.max(0))
+        finite = np.isfinite(samples)
+        highest = samples.max(0, where=finite, initial=-np.inf)
+        spread = np.maximum(highest - samples.min(0, where=finite, initial=np.inf), 0)
+        self.held.append(
+            Held(
+                float(np.nan_to_num(np.mean(bounds.high - bounds.low), nan=np.inf, posinf=np.inf)),
+                float(spread.mean()),
+                self._excess(value, samples, bounds, bounds.magnitude),
+                self._excess(value, samples, fixed, magnitude),
+            )
+        )
+        if value == self._output:
+            self.bounds = bounds
+
+    def _evaluate(self, value: int) -> Array:
+        if value:
+            node, live = self._graph.nodes[value - 1], self._live
+            self._live = {k: x for k, x in live.items() if self._last_uses.get(k, 0) > value}
+            self._live[value] = node.operation.evaluate(*(live[used] for used in node.inputs))
+        return self._live[value]
+
+    def _excess(self, value: int, samples: Array, bounds: Interval, magnitude: Array) -> Array:
+        beyond = np.fmax(bounds.low - samples, samples - bounds.high)
+        counts = np.isfinite(samples) & (beyond > allowance(magnitude))
+        excess = beyond.max(tuple(range(1, beyond.ndim)), where=counts, initial=0)
+        # The enclosure is computed about the first point, the middle, so its rounding counts too.
+        for point in (0, int(excess.argmax())):
+            if excess.max() > self._noise[value] and point not in self._measured:
+                self._measured.add(point)
+                self._noise = np.fmax(self._noise, float64_noise(self._graph, self._points[point]))
+        return np.where(excess > self._noise[value], excess, 0)
