@@ -13,7 +13,8 @@ from onnx_verify.refine.tape import Tape
 from onnx_verify.sets import PolyZonotope
 
 _LINE_STEPS = 24
-_ROUNDS = ((30, 0.5, 0.03), (90, 0.15, 0.01), (240, 0.06, 0.004))  # steps, first and last rate
+# Steps, first and last rate, and the diagonal's cushion.
+_ROUNDS = ((30, 0.5, 0.02, 0.01), (90, 0.2, 0.008, 0.004), (240, 0.1, 0.003, 0.002))
 _SLOWEST_FLOPS = 3e10
 
 
@@ -42,12 +43,12 @@ class Refiner:
             if not form.coupled.any():
                 return Candidate(form, np.zeros(0), -math.inf)
             relaxation = Relaxation(form, self.workers.options.seed)
-            for schedule in _ROUNDS[:1] if quick else _ROUNDS:
-                relaxation.tune(*schedule)
-                value = relaxation.settle(12)
+            for steps, first_rate, last_rate, cushion in _ROUNDS[:1] if quick else _ROUNDS:
+                relaxation.tune(steps, first_rate, last_rate)
+                value = relaxation.settle(8 + steps // 6)
                 if not math.isfinite(value):
                     return Candidate(form, np.zeros(0), -math.inf)
-                candidate = Candidate(form, *relaxation.diagonal())
+                candidate = Candidate(form, *relaxation.diagonal(cushion))
                 if not -0.02 * (form.centre - value) < candidate.estimate - goal <= 0:
                     break
             return candidate

@@ -4,13 +4,15 @@ import numpy as np
 
 from onnx_verify.arrays import Array
 from onnx_verify.refine.form import Form
-from onnx_verify.refine.terms import P
 
-RANK = int(P("RANK", 8))
+RANK = 8
+_LANCZOS_STEPS = 40
+_MOMENTUM = 0.6
+_LEAST_STIFFNESS = 0.08  # as a share of the pull
 
 
 def tune_lines(form: Form, steps: int, goal: float) -> float:
-    """Tunes a form with no quadratic part. Returns its proved bound, as soon as that passes `goal`."""
+    """Tunes a form with no quadratic part. Returns its proved bound, once that passes `goal`."""
     for step in range(steps):
         form.tape.workers.options.check_deadline()
         form.unfold()
@@ -26,23 +28,22 @@ def tune_lines(form: Form, steps: int, goal: float) -> float:
 class Relaxation:
     """The semidefinite relaxation of a form's minimum, in Burer and Monteiro's low-rank shape.
 
-    Each symbol becomes a vector, a column of `vectors`, of length one (a ball's symbols share one
+    Each symbol becomes a vector, a column of `vectors`, of length at most one (a ball's symbols share one
     length), and the constant 1 becomes the first unit vector.
     """
 
     def __init__(self, form: Form, seed: int) -> None:
         self.form, self.tape = form, form.tape
         random = np.random.default_rng(seed)
-        self.vectors = self._unit(random.standard_normal((RANK, form.tape.count)))
-        self._previous = self.vectors
+        vectors = random.standard_normal((RANK, form.tape.count))
+        self.vectors = vectors / self.lengths(vectors)[self.tape.blocks]
+        self._move = np.zeros_like(vectors)
+        self._stiffness = np.zeros(len(self.tape.starts))
 
     def lengths(self, vectors: Array) -> Array:
         """One for each block."""
         squares = np.einsum("rn,rn->n", vectors, vectors)
         return np.asarray(np.sqrt(np.add.reduceat(squares, self.tape.starts)))
-
-    def _unit(self, vectors: Array) -> Array:
-        return np.asarray(vectors / np.maximum(self.lengths(vectors), 1e-150)[self.tape.blocks])
 
     def step(self, rate: float = 0.0) -> float:
         """Moves the vectors down and, at a positive rate, the parameters up. Returns the value."""
@@ -58,13 +59,22 @@ class Relaxation:
             corner = self.tape.lowest_corner(form.linear)
             form.tune(np.where(form.bordered, self.vectors[0], corner), images, rate)
             form.unfold()
-        moved = (
-            P("DAMP", 0.4) * self.vectors
-            - self._unit(self.pull)
-            + P("MOM", 0) * (self.vectors - self._previous)
-        )
-        self._previous, self.vectors = self.vectors, self._unit(moved)
+        self._descend()
         return float(value)
+
+    def _descend(self) -> None:
+        """A projected gradient step with momentum. A block that turns back gets shorter steps."""
+        blocks, starts = self.tape.blocks, self.tape.starts
+        self._stiffness = np.maximum(
+            self._stiffness, _LEAST_STIFFNESS * self.lengths(self.pull) + 1e-150
+        )
+        moved = self.vectors + _MOMENTUM * self._move - self.pull / self._stiffness[blocks]
+        moved /= np.maximum(self.lengths(moved), 1)[blocks]
+        move = moved - self.vectors
+        agreement = np.add.reduceat(np.einsum("rn,rn->n", move, self._move), starts)
+        agreement /= self.lengths(move) * self.lengths(self._move) + 1e-150
+        self._stiffness *= np.exp(-0.4 * (agreement + 0.3))
+        self.vectors, self._move = moved, move
 
     def tune(self, steps: int, first_rate: float, last_rate: float) -> None:
         self.form.unfold()
@@ -76,22 +86,24 @@ class Relaxation:
         self.form.unfold(exact=True)
         return [self.step() for _ in range(steps)][-1]
 
-    def diagonal(self) -> tuple[Array, float]:
+    def diagonal(self, cushion: float) -> tuple[Array, float]:
         """A diagonal, one entry for each block, that should make the form convex; and its bound.
 
         At the relaxation's optimum that diagonal is the length of each block's pull. Lanczos
-        iteration estimates the factor that makes up for not being there.
+        iteration estimates the factor that makes up for not being there. A `cushion` lifts the small
+        entries, which converge last and would otherwise set that factor.
         """
         form, tape = self.form, self.tape
         coupled = form.coupled[tape.starts]
         lengths = self.lengths(self.pull)
-        floor = P("FLOOR", 1e-3) * lengths.sum() / max(1, coupled.sum()) + 1e-150
+        lengths += cushion * np.sqrt(lengths * lengths.mean())
+        floor = cushion / 10 * lengths.sum() / max(1, coupled.sum()) + 1e-150
         diagonal = coupled * (lengths + floor)
         first = self.first + floor
         scale = np.append(np.maximum(diagonal, floor)[tape.blocks], first) ** -0.5
         border = np.where(form.bordered, form.linear, 0) / 2
 
-        basis = np.zeros((int(P("LZ", 40)), tape.count + 1))
+        basis = np.zeros((_LANCZOS_STEPS, tape.count + 1))
         images = np.zeros_like(basis)
         vector = np.random.default_rng(0).standard_normal(tape.count + 1)
         vector = vector / np.linalg.norm(vector)
@@ -107,6 +119,5 @@ class Relaxation:
             x = basis[row] * scale
             product = form.times_q(form.images(x[None, :-1]), 1)[0] + border * x[-1]
             images[row] = vector = -scale * np.append(product, border @ x[:-1])
-        factor = np.linalg.eigvalsh(basis @ images.T)[-1]
-        self.factor = factor
+        factor = max(np.linalg.eigvalsh(np.nan_to_num(basis @ images.T))[-1], 1e-6)
         return factor * diagonal, float(form.apart() - factor * (diagonal.sum() + first))

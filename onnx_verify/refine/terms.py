@@ -12,9 +12,7 @@ from onnx_verify.sets.symbols import Bilinear, Remainder, Step
 
 SEARCH_POINTS = 17
 EXACT_POINTS = 513
-import os
-
-P = lambda k, d: float(os.environ.get(k, d))
+_SHARE_RATE = 0.25
 
 
 class Unfolded(NamedTuple):
@@ -37,7 +35,7 @@ class Adam:
         self._count += 1
         self._mean += 0.3 * (gradient - self._mean)
         self._square += 0.1 * (gradient * gradient - self._square)
-        size = np.sqrt(self._square / (1 - 0.9**self._count)) + P("EPS", 1e-2)
+        size = np.sqrt(self._square / (1 - 0.9**self._count)) + 0.1
         self.value += rate / (1 - 0.7**self._count) * self._mean / size
 
 
@@ -56,7 +54,7 @@ class Term(ABC):
         """The part of `γ` that stays on the symbol: a Lagrange multiplier for its definition."""
         if self._unit is None:
             size = np.abs(gamma)
-            self._unit = size + P("UM", 0.3) * (size * self.radius).sum() / self.radius.sum()
+            self._unit = size + 0.1 * (size * self.radius).sum() / self.radius.sum()
         return np.asarray(self.share.value * self._unit)
 
     @abstractmethod
@@ -100,9 +98,7 @@ class ProductTerm(Term):
             return own
         value: Array = (images[self.left] @ images[self.right].mT).sum(0) - self.middle
         moving = self.radius > 0
-        self.share.ascend(
-            (own - value) / np.where(moving, self.radius, np.inf), rate * P("SH", 0.5)
-        )
+        self.share.ascend((own - value) / np.where(moving, self.radius, np.inf), rate * _SHARE_RATE)
         return np.where(moving, value, own)
 
 
@@ -186,7 +182,7 @@ class CurveTerm(Term):
         value = np.where(self.usable, constant + linear * first + square * second, own)
 
         y = self._search_grid[0]
-        touching = np.exp((self._slack.min(0) - self._slack) / (P("SM", 0.3) * rate))
+        touching = np.exp((self._slack.min(0) - self._slack) / (0.1 * rate))
         touching *= y / touching.sum(0)
         mean = self.y0 + first / self.half
         mean_square = self.y0 * (2 * mean - self.y0) + second / self.half**2
@@ -195,5 +191,5 @@ class CurveTerm(Term):
         )
         gradient = np.where(self.usable, gradient, 0)
         self.tilt.ascend(np.array([gradient * ~self._above, -gradient * self._above]), rate)
-        self.share.ascend((own - value) / self.radius, rate * P("SC", 0.5) * self.curved)
+        self.share.ascend((own - value) / self.radius, rate * _SHARE_RATE * self.curved)
         return self._spread(value)

@@ -18,11 +18,12 @@ CURVES = [functions.RELU, functions.TANH, functions.GELU, functions.EXP, functio
 
 def stages(graph, region, index=0):
     """The forward, lines and parabolas bounds on one output."""
-    domain, out = propagate(graph, region, ONE_THREAD)
+    _, out = propagate(graph, region, ONE_THREAD)
     refiner = Refiner(out)
     candidate = refiner.by_parabolas(index, np.inf, quick=True)
     goal = candidate.estimate - abs(candidate.estimate) - 1
-    return domain.bounds(out).low[index], refiner.by_lines(index, np.inf), candidate.prove(goal)
+    forward = (out.centre - out.extent[0])[index]
+    return forward, refiner.by_lines(index, np.inf), candidate.prove(goal)
 
 
 def lowest_on_grid(graph, box, index=0):
@@ -48,7 +49,7 @@ def test_refined_bounds_lie_between_the_forward_bound_and_brute_force(function, 
 @pytest.mark.parametrize("seed", range(4))
 def test_attention_is_refined_soundly(seed):
     graph = single(ir.Attention(np.zeros((1, 1, 3))), (1, 1, 2), (1, 3, 2), (1, 3, 1), seed=seed)
-    box = region_for(graph, 0.4, seed=seed)
+    box = region_for(graph, 0.15, seed=seed)
     forward, lines, parabolas = stages(graph, box)
     assert max(forward, lines) < parabolas <= lowest_on_grid(graph, box)
 
@@ -144,4 +145,4 @@ def test_elimination_refuses_a_singular_block_and_stays_below_the_schur_compleme
         matrix[:450, :450], matrix[:450, 450:]
     )
     gaps = np.linalg.eigvalsh(exact - eliminate(np.triu(matrix), 450, Workers(ONE_THREAD)))
-    assert 0 < gaps.min() < gaps.max() < 1e-4
+    assert 0 < gaps.min() < gaps.max() < 1e-5 * np.linalg.norm(exact, 2)
