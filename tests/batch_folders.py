@@ -3,6 +3,7 @@
 import gzip
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 from vnnlib_texts import bounded, declared
 
@@ -15,6 +16,12 @@ def summing_model():
     weight = numpy_helper.from_array(np.ones((2, 1), np.float32), "w")
     graph = helper.make_graph(nodes, "sum", [x], [y], [weight])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
+
+
+def save_with_external_weights(path):
+    onnx.save(
+        summing_model(), path, save_as_external_data=True, location="weights.bin", size_threshold=0
+    )
 
 
 def reaches(level):

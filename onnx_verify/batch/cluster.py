@@ -1,5 +1,7 @@
 """Runs instances on a Dask cluster. The files travel with each task, so no disk is shared."""
 
+# mypy: allow-untyped-calls
+
 import tempfile
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -7,21 +9,17 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import onnx
 from distributed import Client, Future, KilledWorker, get_worker, wait
-from google.protobuf.message import DecodeError, Message
 
 from onnx_verify.batch.answer import Answer
 from onnx_verify.batch.instances import Instance
 from onnx_verify.batch.isolation import run_isolated, share_of_machine
+from onnx_verify.batch.weights import external_weights
 from onnx_verify.errors import InputError
 from onnx_verify.options import Options
-from onnx_verify.spec.files import read_bytes
 
 _PATIENCE_SECONDS = 30
-_MAX_MODEL_BYTES = 2**31
 
 
 def run_on_cluster(
@@ -77,35 +75,10 @@ class _Parcel:
         self.model, self.query = f"model/{model.name}", f"property/{query.name}"
         try:
             self.files = {self.model: model.read_bytes(), self.query: query.read_bytes()}
-            for name in _external_weights(model):
+            for name in external_weights(model):
                 self.files[f"model/{name}"] = (model.parent / name).read_bytes()
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-
-
-def _external_weights(model: Path) -> set[str]:
-    """The files in the model's folder that it refers to. The worker refuses any others."""
-    try:
-        proto = onnx.load_model_from_string(read_bytes(model, _MAX_MODEL_BYTES))
-    except DecodeError:
-        return set()
-    folder = model.parent.resolve()
-    return {
-        name
-        for name in _locations(proto)
-        if not Path(name).is_absolute() and ".." not in Path(name).parts
-        if (folder / name).resolve().is_relative_to(folder)
-    }
-
-
-def _locations(message: Any) -> Iterator[str]:
-    if isinstance(message, onnx.TensorProto):
-        yield from (entry.value for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for inner in [value] if isinstance(value, Message) else value:
-                yield from _locations(inner)
 
 
 def _run_parcel(parcel: _Parcel, options: Options) -> Answer:

@@ -32,7 +32,7 @@ class Score:
 
     agreed: int
     unchecked: int
-    disagreements: list[tuple[Row, Word]]
+    disagreements: Sequence[tuple[Row, Word]]
 
     @property
     def points(self) -> int:

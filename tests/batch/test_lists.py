@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from batch_folders import reaches, write_benchmark
+from batch_folders import reaches, save_with_external_weights, write_benchmark
 
 from onnx_verify.batch.answer import Answer
 from onnx_verify.batch.instances import Instance, read_instances, witness_files
@@ -102,6 +102,14 @@ def test_a_row_is_run_again_only_if_its_question_changed(tmp_path):
     assert left(method="interval") == ["near", "far"]
     path.with_name("sum.onnx.gz").unlink()
     assert left() == []
+
+
+def test_external_weights_are_part_of_the_question(tmp_path):
+    listed = read_instances(write_benchmark(tmp_path, ["split.onnx,far.vnnlib,60"]))
+    save_with_external_weights(tmp_path / "split.onnx")
+    before = stamps_of(listed, Options())
+    (tmp_path / "weights.bin").write_bytes(bytes(8))
+    assert before and stamps_of(listed, Options()) not in (before, {})
 
 
 def test_a_name_is_never_written_as_a_formula(tmp_path):

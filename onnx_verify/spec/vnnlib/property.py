@@ -1,5 +1,6 @@
 """A property, from its file to its cases."""
 
+import gc
 import re
 from dataclasses import dataclass
 from os import PathLike
@@ -46,7 +47,13 @@ class Property:
 def read_property(path: str | PathLike[str], options: Options | None = None) -> Property:
     """Reads a `.vnnlib` or `.vnnlib.gz` file. Raises `OutOfTime` at the options' deadline."""
     options = options or Options()
-    return parse_property(Source.read(Path(path), options), options)
+    source, collecting = Source.read(Path(path), options), gc.isenabled()
+    gc.disable()  # Parsing makes no cycles, and scanning its millions of tuples doubles the time.
+    try:
+        return parse_property(source, options)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def parse_property(source: Source, options: Options) -> Property:
