@@ -1,1 +1,77 @@
-"""Prove that an ONNX classifier keeps its answer on a whole region of inputs."""
+"""Prove that an ONNX classifier keeps its answer on a whole region of inputs.
+
+The names in `__all__` are the public API. Each is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnx_verify.api.balls import radius, robust
+    from onnx_verify.api.checks import cross_check
+    from onnx_verify.api.classifier import Classifier, load
+    from onnx_verify.api.inspection import inspect
+    from onnx_verify.api.properties import verify
+    from onnx_verify.crosscheck import Crosscheck
+    from onnx_verify.enclose.matrix_polynomial import enclose_activation, enclose_softmax
+    from onnx_verify.errors import (
+        InputError,
+        OnnxVerifyError,
+        SoundnessAlarm,
+        UnsupportedModelError,
+    )
+    from onnx_verify.options import Options
+    from onnx_verify.sets.matrix_polynomial import MatrixPolyZonotope
+    from onnx_verify.solve.result import Inspection, RadiusResult, Result, SynonymResult
+    from onnx_verify.spec.cases import Case, read_cases
+
+__all__ = [
+    "Case",
+    "Classifier",
+    "Crosscheck",
+    "InputError",
+    "Inspection",
+    "MatrixPolyZonotope",
+    "OnnxVerifyError",
+    "Options",
+    "RadiusResult",
+    "Result",
+    "SoundnessAlarm",
+    "SynonymResult",
+    "UnsupportedModelError",
+    "cross_check",
+    "enclose_activation",
+    "enclose_softmax",
+    "inspect",
+    "load",
+    "radius",
+    "read_cases",
+    "robust",
+    "verify",
+]
+
+_HOMES = {
+    "api.balls": ("radius", "robust"),
+    "api.checks": ("cross_check",),
+    "api.classifier": ("Classifier", "load"),
+    "api.inspection": ("inspect",),
+    "api.properties": ("verify",),
+    "crosscheck": ("Crosscheck",),
+    "enclose.matrix_polynomial": ("enclose_activation", "enclose_softmax"),
+    "errors": ("InputError", "OnnxVerifyError", "SoundnessAlarm", "UnsupportedModelError"),
+    "options": ("Options",),
+    "sets.matrix_polynomial": ("MatrixPolyZonotope",),
+    "solve.result": ("Inspection", "RadiusResult", "Result", "SynonymResult"),
+    "spec.cases": ("Case", "read_cases"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -23,14 +23,16 @@ _CHANNEL_MODES = {3: "RGB", 1: "L", 4: "RGBA"}  # the likeliest first
 
 
 class Port(Protocol):
-    """An input of a model. A free axis has the size None."""
+    """An input of a model. A free axis is None, and `ranked` says if there is a shape."""
 
     @property
     def name(self) -> str: ...
     @property
     def dtype(self) -> np.dtype[Any]: ...
     @property
-    def shape(self) -> Sequence[int | None] | None: ...
+    def shape(self) -> Sequence[int | None]: ...
+    @property
+    def ranked(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _matches(shape: Shape, wanted: Sequence[int | None]) -> bool:
 
 def _in_shape(array: Array, port: Port) -> Array:
     wanted = port.shape
-    if wanted is None:
+    if not port.ranked:
         return array
     candidates = [array, array[None]]
     if len(wanted) == 4 and array.ndim == 2:
@@ -174,7 +176,7 @@ def channel_axis(shape: Sequence[int | None]) -> int | None:
 def _read_picture(path: Path, port: Port) -> Fitted:
     from PIL import Image, ImageOps
 
-    wanted = port.shape or ()
+    wanted = port.shape
     axis = channel_axis(wanted)
     content = io.BytesIO(read_bytes(path))
     try:

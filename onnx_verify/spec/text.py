@@ -111,7 +111,7 @@ class TextInputs:
         self.ids_port = others[0]
         shape = self.ids_port.shape
         self._fixed_length = shape[-1] if shape else None
-        self._has_batch = shape is None or len(shape) > 1
+        self._has_batch = not self.ids_port.ranked or len(shape) > 1
         limits = (self._fixed_length, tokenizer and tokenizer.max_length)
         self.max_length = min((limit for limit in limits if limit), default=None)
 

@@ -1,0 +1,3 @@
+from onnx_verify.cli import main
+
+main()

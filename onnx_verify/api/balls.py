@@ -1,0 +1,156 @@
+"""The verbs about a ball round one input: `robust` and `radius`."""
+
+import math
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+
+from onnx_verify.api.classifier import Classifier, StrPath, load
+from onnx_verify.api.perturbation import Perturbation, Setting, setting_of
+from onnx_verify.api.running import Progress, timed
+from onnx_verify.api.samples import Input, as_case
+from onnx_verify.errors import InputError
+from onnx_verify.options import Options
+from onnx_verify.solve import Outcome, Query, Radii, decide, search_radius
+from onnx_verify.solve.result import RadiusResult, Result
+from onnx_verify.solve.union import is_one_pass
+from onnx_verify.spec.vocabulary import by_distance, sentences_within
+
+
+def check_eps(eps: float) -> None:
+    if not 0 <= eps < math.inf:
+        raise InputError(f"the radius must be finite and not negative, and --eps is {eps:g}")
+
+
+def robust(
+    model: StrPath | Classifier,
+    input: Input | None = None,
+    *,
+    text: str | None = None,
+    eps: float,
+    options: Options | None = None,
+    progress: Progress | None = None,
+    **perturbation: Unpack[Perturbation],
+) -> Result:
+    """Whether the class holds on the whole ball of radius `eps` round an input.
+
+    Args:
+        model: What `load` takes or gives.
+        input: A file, an array, arrays by input name, or a `Case`.
+        text: A sentence, in place of `input`.
+        progress: Hears a few words about each step.
+        perturbation: `norm`, `positions`, `at`, `label`, `clip`, `mean` and `std`.
+    """
+    check_eps(eps)
+    case = as_case(input, text)
+
+    def query(options: Options) -> Result:
+        setting = setting_of(load(model), case, perturbation, options)
+        subject, ball = setting.subject, setting.neighbourhood.ball(eps)
+        wrong = subject.predicted != subject.label
+        outcome = Outcome("unknown")
+        if not wrong or is_one_pass(options):
+            confirm = partial(subject.confirm, ball)
+            asked = Query(subject.network.graph, ball, subject.condition, confirm)
+            outcome = decide(asked, options, progress)
+        if wrong:
+            centre = subject.network.centre
+            outcome = replace(outcome, verdict="falsified", point=centre, stage="", reason="")
+        return Result(
+            id=case.id,
+            verdict=outcome.verdict,
+            margin=outcome.margin,
+            lower=outcome.lower,
+            upper=outcome.upper,
+            stage=outcome.stage,
+            reason=outcome.reason,
+            region=setting.describe(eps),
+            positions=setting.positions,
+            notes=subject.check(ball, outcome) if outcome.verdict == "verified" else (),
+            **subject.facts(outcome.point),
+        )
+
+    return timed(query, options)
+
+
+def radius(
+    model: StrPath | Classifier,
+    input: Input | None = None,
+    *,
+    text: str | None = None,
+    words: bool = False,
+    options: Options | None = None,
+    progress: Progress | None = None,
+    **perturbation: Unpack[Perturbation],
+) -> RadiusResult:
+    """The largest radius that can be proved, to 1%, and the smallest that the attack breaks.
+
+    At the time limit it returns the best of each so far. The arguments are those of `robust`.
+
+    Args:
+        words: Also list the vocabulary words in the proved ball, and count their sentences.
+    """
+    case = as_case(input, text)
+
+    def query(options: Options) -> RadiusResult:
+        classifier = load(model)
+        setting = setting_of(classifier, case, perturbation, options)
+        subject = setting.subject
+        if words and (subject.network.lookup is None or setting.clip):
+            raise InputError("--words needs a ball on the word embeddings, without --clip")
+        if words:
+            classifier.needed_tokenizer()
+        radii = _search(setting, options, progress)
+        notes: tuple[str, ...] = (radii.reason,) if radii.reason else ()
+        if radii.outcome is not None:
+            notes += subject.check(setting.neighbourhood.ball(radii.proved), radii.outcome)
+        return RadiusResult(
+            id=case.id,
+            radius=radii.proved,
+            attack_radius=radii.broken,
+            region=setting.describe(),
+            positions=setting.positions,
+            notes=notes,
+            **(_words_within(setting, radii.proved) if words else {}),
+            **subject.facts(radii.point),
+        )
+
+    return timed(query, options)
+
+
+def _search(setting: Setting, options: Options, progress: Progress | None) -> Radii:
+    subject = setting.subject
+    graph, centre = subject.network.graph, subject.network.centre
+    if subject.predicted != subject.label:
+        return Radii(broken=0.0, point=centre)
+
+    def report(radii: Radii) -> None:
+        if progress:
+            broken = "" if radii.broken is None else f", broken at {radii.broken:.4g}"
+            progress(f"proved {radii.proved:.4g}{broken}")
+
+    # The best radius so far still needs its cross-check, which costs some dozens of evaluations.
+    start = time.monotonic()
+    graph.evaluate(centre[None])
+    reserve = min(0.2 + 60 * (time.monotonic() - start), 0.2 * options.seconds_left())
+    options = options.within(options.seconds_left() - reserve) if reserve > 0 else options
+    return search_radius(
+        graph, setting.neighbourhood, subject.condition, subject.confirm, options, report
+    )
+
+
+def _words_within(setting: Setting, proved: float) -> dict[str, Any]:
+    subject, norm = setting.subject, setting.neighbourhood.norm
+    lookup, ids, tokenizer = subject.network.lookup, subject.ids, subject.classifier.tokenizer
+    assert lookup is not None and ids is not None and tokenizer is not None
+    words, distances = {}, []
+    for position in setting.positions or ():
+        others, far = by_distance(int(ids[position]), lookup.table, tokenizer, norm)
+        inside = np.count_nonzero(far <= proved) if proved > 0 else 0
+        words[position] = tuple(tokenizer.word(int(other)) for other in others[:inside])
+        distances.append(far[:inside])
+    holds = subject.predicted == subject.label
+    return {"words": words, "sentences": sentences_within(distances, proved, norm) if holds else 0}

@@ -1,0 +1,90 @@
+"""The verb `inspect`: what was recognised in a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from onnx_verify.api.classifier import Classifier, StrPath, load
+from onnx_verify.api.samples import Input, as_case, sample_of
+from onnx_verify.api.subject import class_names
+from onnx_verify.crosscheck import check_centre
+from onnx_verify.errors import InputError, UnsupportedModelError
+from onnx_verify.graph import Layer, Network, TensorInfo, specialise
+from onnx_verify.options import Options
+from onnx_verify.solve.result import AttentionBlock, Inspection
+from onnx_verify.spec.tensors import describe_shape
+
+
+def inspect(
+    model: StrPath | Classifier,
+    input: Input | None = None,
+    *,
+    text: str | None = None,
+    at: str | None = None,
+) -> Inspection:
+    """Outlines a model, or lists all its unsupported nodes. Without an input it makes one up."""
+    classifier = load(model)
+    given = input is not None or text is not None
+    feed = sample_of(classifier, as_case(input, text)).feed if given else None
+    found = Inspection(
+        supported=False,
+        inputs=tuple(map(_describe, classifier.model.inputs)),
+        outputs=tuple(map(_describe, classifier.model.outputs)),
+    )
+    notes = []
+    try:
+        try:
+            network = specialise(classifier.model, feed, at=at)
+        except UnsupportedModelError:
+            raise
+        except InputError as error:
+            network = _as_for_verify(classifier, feed, at, error)
+            notes.append(f"read as for `verify`; for `robust` and `radius`: {error}")
+    except UnsupportedModelError as error:
+        return replace(found, unsupported=error.problems)
+    try:
+        difference = check_centre(classifier.model, network, Options())
+        where = "this" if given else "a made-up"
+        notes.append(f"agrees with onnxruntime on {where} input, to {difference:.2g}")
+    except InputError as error:
+        if given:
+            raise
+        notes.append(f"not compared with onnxruntime; on a made-up input, {error}")
+    return replace(
+        found,
+        supported=True,
+        perturbed=network.perturbed,
+        classes=class_names(classifier, network) if network.answer else (),
+        attention_blocks=tuple(AttentionBlock(heads=heads) for heads in network.attention_heads),
+        norm_layers=network.norm_layers,
+        outline=tuple(_outline(network.layers)),
+        notes=tuple(notes),
+    )
+
+
+def _as_for_verify(
+    classifier: Classifier, feed: dict[str, object] | None, at: str | None, first: InputError
+) -> Network:
+    """A model with several float inputs, or with no class scores, still takes a property."""
+    inputs = classifier.model.inputs
+    if at is not None or any(port.dtype.kind != "f" for port in inputs):
+        raise first
+    names = tuple(port.name for port in inputs)
+    try:
+        return specialise(classifier.model, feed, at=names, scores=False)
+    except UnsupportedModelError:
+        raise
+    except InputError:
+        raise first from None
+
+
+def _describe(port: TensorInfo) -> str:
+    if port.dtype.kind == "O":
+        return port.name
+    return f"{port.name}: {port.dtype} {describe_shape(port.shape) if port.ranked else ''}".strip()
+
+
+def _outline(layers: Sequence[Layer]) -> Iterator[str]:
+    for block, members in groupby(layers, key=lambda layer: getattr(layer, "block", 0)):
+        texts = [layer.text for layer in members]
+        yield from [f"block {block}: {'; '.join(texts)}"] if block else texts

@@ -1,0 +1,161 @@
+"""What may move, and how its distance is measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypedDict, cast
+
+import numpy as np
+
+from onnx_verify.api.classifier import Classifier
+from onnx_verify.api.samples import Numbers, sample_of
+from onnx_verify.api.subject import Subject
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.errors import InputError
+from onnx_verify.options import Options
+from onnx_verify.spec.cases import Case
+from onnx_verify.spec.regions import Neighbourhood, Norm
+from onnx_verify.spec.tensors import describe_shape
+
+
+class Perturbation(TypedDict, total=False):
+    """The keyword arguments that describe a ball.
+
+    Attributes:
+        norm: 1, 2 or "inf" (the default). All perturbed entries share one ball.
+        positions: The tokens to perturb, from 0, or "case" for those that the `Case` names. By
+            default all that are not padding.
+        at: The tensor to perturb. By default the word embeddings or the float input.
+        label: The class that must hold, by index or name. By default the `Case`'s label, or else
+            the predicted class.
+        clip: The lowest and highest value of a perturbed entry.
+        mean, std: The model gets `(input - mean) / std`; radii and `clip` stay in input units.
+    """
+
+    norm: Norm | float
+    positions: Sequence[int] | Literal["case"] | None
+    at: str | None
+    label: int | str | None
+    clip: tuple[float, float] | None
+    mean: Numbers | None
+    std: Numbers | None
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """The balls round one input. `positions` is None if the perturbed tensor has no tokens."""
+
+    subject: Subject
+    neighbourhood: Neighbourhood
+    positions: tuple[int, ...] | None
+    clip: tuple[float, float] | None
+
+    def describe(self, radius: float | None = None) -> str:
+        subject, norm = self.subject, self.neighbourhood.norm
+        (tensor,) = subject.network.perturbed
+        what = "the word embeddings" if subject.network.lookup else tensor
+        if self.positions is not None:
+            listed = ",".join(map(str, self.positions))
+            count, first = len(self.positions), self.positions[0]
+            if count > 2 and self.positions == tuple(range(first, first + count)):
+                listed = f"{first} to {self.positions[-1]}"
+            what += f" at position{'s' * (count > 1)} {listed}"
+        size = "" if radius is None else f" of radius {radius:g}"
+        parts = [f"L{norm} ball{size} on {what}"]
+        if not subject.network.lookup:
+            own = subject.sample.units if tensor == subject.sample.picture else ""
+            parts.append(f"in {own or 'the units of that tensor'}")
+        if self.clip:
+            parts.append(f"clipped to [{self.clip[0]:g}, {self.clip[1]:g}]")
+        return ", ".join(parts)
+
+
+def setting_of(
+    classifier: Classifier, case: Case, asked: Perturbation, options: Options
+) -> Setting:
+    for unknown in asked.keys() - Perturbation.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {unknown!r}")
+    norm = str(asked.get("norm", "inf")).removesuffix(".0")
+    if norm not in ("1", "2", "inf"):
+        raise InputError(f"the norm must be 1, 2 or inf, not {norm}")
+    sample = sample_of(classifier, case, asked.get("mean"), asked.get("std"))
+    label = case.label if asked.get("label") is None else asked["label"]
+    subject = Subject(classifier, sample, options, asked.get("at"), label)
+    wanted = asked.get("positions")
+    if isinstance(wanted, str):
+        if case.positions is None:
+            raise InputError("--positions case needs cases that have a `position` or `positions`")
+        wanted = case.positions
+    positions, moves = _moving_entries(subject, wanted)
+    normalised = subject.network.perturbed == (sample.picture,)
+    mean, std = (sample.mean, sample.std) if normalised else (0.0, 1.0)
+    clip = asked.get("clip")
+    limits = (-np.inf, np.inf) if clip is None else _limits(subject, moves, clip, mean, std)
+    neighbourhood = Neighbourhood(subject.network.centre, moves / std, cast(Norm, norm), limits)
+    return Setting(subject, neighbourhood, positions, clip)
+
+
+def _token_axis(shape: Shape, tokens: int | None) -> int | None:
+    """Without a count of tokens, positions are the rows of a matrix or the entries of a vector."""
+    leading = range(len(shape) - 1)
+    if tokens is not None:
+        return max((axis for axis in leading if shape[axis] == tokens), default=None)
+    axes = [axis for axis in leading if shape[axis] > 1] or [len(shape) - 1]
+    return axes[0] if len(axes) == 1 else None
+
+
+def _moving_entries(
+    subject: Subject, wanted: Sequence[int] | None
+) -> tuple[tuple[int, ...] | None, Array]:
+    """The perturbed positions, and a mask in the shape of the perturbed tensor."""
+    shape, real, ids = subject.network.centre.shape, subject.sample.unpadded, subject.ids
+    if real is None and ids is not None:
+        real = np.ones(len(ids), bool)
+    axis = _token_axis(shape, None if real is None else len(real))
+    if wanted is None:
+        if axis is None or real is None:
+            return None, np.ones(shape)
+        wanted = np.flatnonzero(real).tolist()
+    if axis is None:
+        raise InputError(
+            f"--positions needs an axis of tokens, and {subject.network.perturbed[0]} "
+            f"has the shape {describe_shape(shape)}"
+        )
+    if not len(wanted):
+        raise InputError("the region is empty: there is no token to perturb")
+    for position in wanted:
+        if not 0 <= position < shape[axis]:
+            raise InputError(
+                f"position {position} is out of range: the positions are 0 to {shape[axis] - 1}"
+            )
+        if real is not None and not real[position]:
+            raise InputError(f"position {position} is padding")
+    moves = np.zeros(shape)
+    np.moveaxis(moves, axis, 0)[list(wanted)] = 1
+    return tuple(sorted({*map(int, wanted)})), moves
+
+
+def _limits(
+    subject: Subject, moves: Array, clip: Sequence[float], mean: Array | float, std: Array | float
+) -> tuple[Array, Array]:
+    """The clip range in the model's units. It is widened where the input's rounding has left it."""
+    if len(clip) != 2 or not clip[0] <= clip[1]:
+        given = ",".join(f"{end:g}" for end in clip)
+        raise InputError(f"the region is empty: --clip takes LOW,HIGH in that order, not {given}")
+    centre = subject.network.centre
+    given_values = centre * std + mean
+    rounding = 2 * np.finfo(subject.network.dtype).eps * (np.abs(given_values) + np.abs(mean))
+    outside = (given_values < clip[0] - rounding) | (given_values > clip[1] + rounding)
+    for value in given_values[outside & (moves > 0)][:1]:
+        raise InputError(f"the input holds {value:g}, outside --clip {clip[0]:g},{clip[1]:g}")
+    return np.minimum((clip[0] - mean) / std, centre), np.maximum((clip[1] - mean) / std, centre)
+
+
+def tokens_of(
+    classifier: Classifier, case: Case, asked: Perturbation, options: Options
+) -> list[tuple[int, str]]:
+    """The position and the name of each token that would be perturbed."""
+    setting = setting_of(classifier, case, asked, options)
+    if setting.positions is None:
+        raise InputError("--each-token needs token ids, an attention mask or --positions")
+    names = setting.subject.facts(None)["tokens"]
+    return [(position, names[position] if names else "") for position in setting.positions]

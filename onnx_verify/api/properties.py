@@ -1,0 +1,122 @@
+"""The verb `verify`: a VNN-LIB query."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from onnx_verify.api.classifier import Classifier, StrPath, load
+from onnx_verify.api.running import Progress, timed
+from onnx_verify.arrays import Array
+from onnx_verify.crosscheck import check_centre, check_proof
+from onnx_verify.errors import InputError, OutOfTime
+from onnx_verify.graph import specialise
+from onnx_verify.options import Options
+from onnx_verify.reference import Reference
+from onnx_verify.solve import Outcome, Query
+from onnx_verify.solve.result import Result
+from onnx_verify.solve.union import combined, decide_each
+from onnx_verify.spec import vnnlib
+from onnx_verify.spec.regions import Box
+
+_CHECKED_REGIONS = 16
+
+
+class Instance:
+    """A property bound to a model. Making one compares the graph with onnxruntime."""
+
+    def __init__(
+        self, path: StrPath, model: StrPath | Classifier, options: Options, name: str | None = None
+    ) -> None:
+        self.model = load(model).model
+        read = vnnlib.read_property(path, options)
+        if name is not None and read.network not in (None, name):
+            raise InputError(f"{read.name} declares the network {read.network!r}, not {name!r}")
+        self.property, shapes = vnnlib.bind(read, self.model.inputs, self.model.outputs)
+        feed = vnnlib.split_input(self.property.cases[0].box.middle(), shapes)
+        at = tuple(shapes) if len(shapes) > 1 else next(iter(shapes))
+        self.network = specialise(self.model, feed, at=at, scores=False)
+        (size,) = self.network.graph.shape(self.network.graph.output)
+        vnnlib.check_output_size(self.property, size)
+        check_centre(self.model, self.network, options)
+        self.reference = Reference(self.model, self.network, threads=options.threads or 1)
+
+    def query(self, index: int) -> Query:
+        case, shape = self.property.cases[index], self.network.centre.shape
+        box = Box(case.box.low.reshape(shape), case.box.high.reshape(shape))
+
+        def confirm(point: Array) -> Array | None:
+            snapped = box.snap(point, self.network.dtype)
+            assert snapped is not None
+            outputs = self.reference.run(snapped).outputs
+            violated = np.isfinite(outputs).all() and case.condition.violated(
+                snapped.ravel(), outputs
+            )
+            return snapped if violated else None
+
+        return Query(self.network.graph, box, case.condition, confirm)
+
+    def spread(self, most: int) -> list[int]:
+        """The indices of at most so many regions, from the first to the last."""
+        count = len(self.property.cases)
+        return [round(index) for index in np.linspace(0, count - 1, min(count, most))]
+
+    def check(self, proofs: list[Outcome], options: Options) -> tuple[str, ...]:
+        notes: list[str] = []
+        for index in self.spread(_CHECKED_REGIONS):
+            query, proof = self.query(index), proofs[index]
+            notes += check_proof(
+                self.model, self.network, query.region, query.condition, proof, options
+            )
+        return tuple(dict.fromkeys(notes))
+
+
+def verify(
+    property: StrPath,
+    network: StrPath | Classifier,
+    *,
+    name: str | None = None,
+    serialise_assignments: StrPath | None = None,
+    options: Options | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Decides a VNN-LIB 1.0 or 2.0 query. `verified` is its `unsat`, and `falsified` its `sat`.
+
+    Args:
+        name: The network's name, which must be the one that a 2.0 query declares.
+        serialise_assignments: A folder for the counterexample, as one `NAME.pb` for each tensor.
+        progress: Hears a few words about each step.
+    """
+
+    def query(options: Options) -> Result:
+        try:
+            instance = Instance(property, network, options, name)
+        except OutOfTime as error:
+            return Result(verdict="timeout", method=options.method, reason=str(error))
+        count = len(instance.property.cases)
+        outcomes = decide_each(count, instance.query, options, progress)
+        outcome = combined(outcomes, count)
+        result = Result(
+            verdict=outcome.verdict,
+            method=options.method,
+            margin=outcome.margin,
+            lower=outcome.lower,
+            upper=outcome.upper,
+            stage=outcome.stage,
+            reason=outcome.reason,
+            notes=instance.check(outcomes, options) if outcome.verdict == "verified" else (),
+            centre=instance.network.centre if count == 1 else None,
+        )
+        if outcome.point is None:
+            return result
+        x, y = outcome.point.ravel(), instance.reference.run(outcome.point).outputs
+        if serialise_assignments is not None:
+            vnnlib.write_assignments(instance.property, x, y, Path(serialise_assignments))
+        return replace(
+            result,
+            counterexample=instance.network.split(x),
+            outputs=y,
+            assignment=vnnlib.format_assignments(instance.property, x, y),
+        )
+
+    return timed(query, options)

@@ -1,0 +1,110 @@
+"""One input, in whichever form it was given, as the model's feed."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from onnx_verify.api.classifier import Classifier, StrPath
+from onnx_verify.arrays import Array
+from onnx_verify.errors import InputError
+from onnx_verify.spec.cases import Case
+from onnx_verify.spec.tensors import channel_axis, fit_inputs, read_input
+from onnx_verify.spec.text import TextInputs, unpadded
+
+Input = StrPath | ArrayLike | Mapping[str, ArrayLike] | Case
+Numbers = float | Sequence[float]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A value for each of the model's inputs.
+
+    Attributes:
+        unpadded: For a sequence, which of its tokens are not padding.
+        picture: The input that was given as pixels or normalised, if any.
+        mean, std: What was subtracted from it and what it was then divided by.
+        units: What a distance in that input is measured in, for a person.
+    """
+
+    feed: dict[str, Array]
+    unpadded: Array | None = None
+    picture: str | None = None
+    mean: Array | float = 0.0
+    std: Array | float = 1.0
+    units: str = ""
+
+
+def as_case(input: Input | None, text: str | None) -> Case:
+    if (input is None) == (text is None):
+        raise InputError("give one input: --input FILE, --text T or --cases FILE")
+    if input is None:
+        return Case(text=text)
+    if isinstance(input, Case):
+        return input
+    if isinstance(input, str | os.PathLike):
+        return Case(input=Path(input))
+    if isinstance(input, Mapping):
+        return Case(input={name: np.asarray(array) for name, array in input.items()})
+    return Case(input=np.asarray(input))
+
+
+def sample_of_ids(classifier: Classifier, ids: Sequence[int]) -> Sample:
+    inputs = TextInputs(classifier.model.inputs, classifier.tokenizer)
+    feed, start = inputs.single(ids), inputs.start(len(ids))
+    places = np.arange(feed[inputs.ids_port.name].size)
+    return Sample(feed, (places >= start) & (places < start + len(ids)))
+
+
+def sample_of(
+    classifier: Classifier, case: Case, mean: Numbers | None = None, std: Numbers | None = None
+) -> Sample:
+    ports = classifier.model.inputs
+    if case.input_ids is not None or case.text is not None:
+        if mean is not None or std is not None:
+            raise InputError("--mean and --std are for pictures and arrays, not for text")
+        TextInputs(ports, None)  # that the model takes no text matters more than a lost tokenizer
+        ids = case.input_ids or classifier.needed_tokenizer().encode(case.text or "").ids
+        return sample_of_ids(classifier, ids)
+    if case.input is None:
+        raise InputError("the case has no text, input_ids or input")
+    given = case.input
+    fitted = read_input(given, ports) if isinstance(given, Path) else fit_inputs(given, ports)
+    feed = {name: each.array for name, each in fitted.items()}
+    sample = Sample(feed, unpadded(feed))
+    for name, each in fitted.items():
+        if each.full_scale:
+            sample = replace(sample, picture=name, units=f"pixel units (1 = {each.full_scale})")
+            mean = classifier.picture_mean if mean is None else mean
+            std = classifier.picture_std if std is None else std
+    return sample if mean is None and std is None else _normalised(sample, mean, std)
+
+
+def _normalised(sample: Sample, mean: Numbers | None, std: Numbers | None) -> Sample:
+    floats = [name for name, array in sample.feed.items() if array.dtype.kind == "f"]
+    if sample.picture is None and len(floats) != 1:
+        raise InputError(f"--mean and --std need one float input, and the model has {len(floats)}")
+    name = sample.picture or floats[0]
+    pixels = sample.feed[name]
+    shift = _by_channel(0.0 if mean is None else mean, pixels, "mean")
+    scale = _by_channel(1.0 if std is None else std, pixels, "std")
+    if not (scale > 0).all():
+        raise InputError("--std must be positive")
+    with np.errstate(over="ignore"):
+        feed = sample.feed | {name: ((pixels - shift) / scale).astype(pixels.dtype)}
+    shown = (",".join(f"{value:g}" for value in values.flat) for values in (shift, scale))
+    units = "{}, before mean {} and std {}".format(sample.units or "pixel units", *shown)
+    return replace(sample, feed=feed, picture=name, mean=shift, std=scale, units=units)
+
+
+def _by_channel(numbers: Numbers, pixels: Array, option: str) -> Array:
+    values = np.asarray(numbers, np.float64).ravel()
+    axis = channel_axis(pixels.shape) or -1
+    channels = pixels.shape[axis] if pixels.ndim else 1
+    if len(values) not in (1, channels) or not np.isfinite(values).all():
+        each = f", or one for each of the {channels} channels" if channels > 1 else ""
+        raise InputError(f"--{option} takes one finite number{each}")
+    return values.reshape(-1, *(1,) * (-1 - axis))

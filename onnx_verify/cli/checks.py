@@ -1,0 +1,109 @@
+"""The commands that look at a model or at the verifier itself."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context
+
+import onnx_verify
+from onnx_verify.cli import lines
+from onnx_verify.cli.parameters import At, Ball, Common, Json, Model, Report, Source, option
+from onnx_verify.cli.session import Session
+from onnx_verify.cli.watch import Watch
+from onnx_verify.errors import InputError, SoundnessAlarm, UnsupportedModelError
+
+if TYPE_CHECKING:
+    from onnx_verify import Case, Crosscheck, Options
+
+
+def inspect(
+    model: Model, source: Source, common: Common, at: At = None, as_json: Json = False
+) -> None:
+    """Show what was recognised in a model, and what is unsupported."""
+    common.options()
+    case = source.read()[0] if source.is_given else None
+    found = onnx_verify.inspect(onnx_verify.load(model, source.tokenizer), case, at=at)
+    if as_json:
+        lines.say_json(found)
+    else:
+        lines.say(*lines.inspection_lines(found))
+    if found.unsupported:
+        raise UnsupportedModelError(found.unsupported[:1])
+
+
+def crosscheck(
+    context: Context,
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A model, or the results of a batch to audit.")
+    ],
+    source: Source,
+    ball: Ball,
+    common: Common,
+    eps: Annotated[float | None, option("E", "The radius of the ball.")] = None,
+    query: Annotated[Path | None, option("FILE", "A VNN-LIB property.", "--property")] = None,
+    samples: Annotated[int, option("N", "How many points to run.")] = 256,
+    save: Annotated[Path, option("FILE.npz", "Where a failing point goes.")] = Path(
+        "violation.npz"
+    ),
+    witness: Annotated[
+        Path | None, option("FILE", "Audit this result of another tool on --property.")
+    ] = None,
+    instances: Annotated[
+        Path | None, option("FILE", "The list that audited results were run from.")
+    ] = None,
+    report: Report = None,
+    as_json: Json = False,
+) -> None:
+    """Put our bounds, or another tool's results, to the test."""
+    from onnx_verify.cli.audit import audit_results, audit_witness
+
+    session = Session(common.options(), context.obj, as_json, report)
+    if model.lower().endswith(".csv") or instances or Path(model, "results.csv").exists():
+        return audit_results(Path(model), instances, session.options, as_json)
+    if witness is not None:
+        if query is None:
+            raise InputError("--witness needs the --property that it answers")
+        return audit_witness(Path(model), query, witness, session.options, as_json)
+    cases: list[Case | None] = [*source.read()] if source.is_given else [None]
+    classifier = onnx_verify.load(model, source.tokenizer)
+
+    def check(case: "Case | None", options: "Options") -> "Crosscheck":
+        asked = ball.perturbation()
+        return onnx_verify.cross_check(
+            classifier, case, eps=eps, property=query, samples=samples, options=options, **asked
+        )
+
+    with Watch(len(cases)) as watch:
+        for case in cases:
+            options = session.options.started() if source.cases else session.from_start()
+            found = watch.run(lambda case=case, options=options: check(case, options), options)  # type: ignore[misc]
+            if as_json:
+                lines.say_json(found)
+            elif case is not None and source.cases and not found.violations:
+                lines.say(f"case {case.id}: {next(lines.crosscheck_lines(found))}")
+            else:
+                lines.say(*lines.crosscheck_lines(found))
+            if found.violations:
+                break
+    if report is not None:
+        from onnx_verify.report import write_report
+
+        write_report(report, model, [], found)
+        lines.say(f"report: {report}", aside=True)
+    require_no_violation(found, save)
+
+
+def require_no_violation(found: "Crosscheck", save: Path | None = None) -> None:
+    if not found.violations:
+        return
+    saved = ""
+    if save is not None and found.point is not None:
+        import numpy as np
+
+        try:
+            with save.open("wb") as file:
+                np.savez(file, **found.point)  # type: ignore[arg-type]
+            saved = f"; the point is in {save}"
+        except OSError as error:
+            saved = f"; the point could not be saved in {save}: {error.strerror}"
+    raise SoundnessAlarm(found.failure + saved)

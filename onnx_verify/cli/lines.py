@@ -1,0 +1,242 @@
+"""Answers as lines for a person."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnx_verify.crosscheck import Crosscheck
+    from onnx_verify.records import Record
+    from onnx_verify.solve.result import (
+        Answer,
+        Inspection,
+        RadiusResult,
+        Result,
+        SynonymResult,
+    )
+
+VNNLIB_WORDS = {
+    "verified": "unsat",
+    "falsified": "sat",
+    "unknown": "unknown",
+    "timeout": "timed-out",
+}
+_MOST_LISTED = 12
+
+
+def say(*lines: str, aside: bool = False) -> None:
+    """Prints lines, on standard error if `aside`. A file's text cannot steer the terminal."""
+    stream = sys.stderr if aside else sys.stdout
+    for line in lines:
+        if not line.isprintable():
+            line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+        encoding = stream.encoding or "utf-8"
+        print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    stream.flush()
+
+
+def say_json(record: "Record") -> None:
+    print(json.dumps(record.to_json(), allow_nan=False), flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
+
+
+def _row(name: str, text: str) -> str:
+    return f"  {name:<10}{text}"
+
+
+def rounded(value: float, *, down: bool) -> str:
+    """Four digits, rounded so that the printed claim is still true."""
+    from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+
+    context = Context(prec=4, rounding=ROUND_FLOOR if down else ROUND_CEILING)
+    return f"{float(context.create_decimal(repr(float(value)))):.4g}"
+
+
+def _class(answer: "Answer", index: int | None) -> str:
+    if index is None:
+        return "the class"
+    name = answer.classes[index]
+    return f"class {index}" if name == str(index) else f"class {index} ({name})"
+
+
+def _rival(answer: "Answer") -> str:
+    assert answer.outputs is not None
+    others = [index for index in range(len(answer.outputs)) if index != answer.label]
+    return _class(answer, max(others, key=answer.outputs.__getitem__))
+
+
+def _marked(result: "SynonymResult") -> str:
+    parts = result.sentence or ()
+    return "".join(text if old is None else f"[{old} -> {text}]" for text, old in parts)
+
+
+def verdict_line(result: "Result") -> str:
+    from onnx_verify.solve.result import SynonymResult
+
+    label = _class(result, result.label)
+    words = result if isinstance(result, SynonymResult) else None
+    if result.verdict == "verified":
+        where = f"all {counted(words.sentences, 'sentence')}" if words else "the whole region"
+        return f"verified: {label} holds on {where}"
+    if result.verdict != "falsified":
+        return f"{result.verdict}: {result.reason}"
+    if result.predicted != result.label:
+        return f"falsified: the input itself gets {_class(result, result.predicted)}, not {label}"
+    return f"falsified: a {'sentence' if words else 'point'} gets {_rival(result)}, not {label}"
+
+
+def result_lines(result: "Result") -> list[str]:
+    return [verdict_line(result), *details(result)]
+
+
+def reason(result: "Result") -> list[str]:
+    return [_row("reason", result.reason)] if result.reason else []
+
+
+def brief(result: "Result") -> list[str]:
+    """For a case of a data set."""
+    from onnx_verify.solve.result import SynonymResult
+
+    line = verdict_line(result)
+    if isinstance(result, SynonymResult) and result.sentence:
+        line += f": {_marked(result)}"
+    elif result.margin is not None and result.verdict != "falsified":
+        line += f", margin {rounded(result.margin, down=True)}"
+    return [line, *notes(result.notes)]
+
+
+def details(result: "Result") -> Iterator[str]:
+    from onnx_verify.solve.result import SynonymResult
+
+    if isinstance(result, SynonymResult) and result.sentence:
+        yield _row("sentence", _marked(result))
+    if result.margin is not None and result.verdict != "falsified":
+        yield _row("margin", f"at least {rounded(result.margin, down=True)}")
+    if result.outputs is not None:
+        values = _listed([f"{value:.4g}" for value in result.outputs])
+        yield _row("scores" if result.classes else "outputs", f"{values} in onnxruntime")
+    elif result.lower is not None and result.upper is not None:
+        ranges = [
+            f"[{rounded(low, down=True)}, {rounded(high, down=False)}]"
+            for low, high in zip(result.lower, result.upper, strict=True)
+        ]
+        yield _row("scores" if result.classes else "outputs", _listed(ranges))
+    yield from _closing(result, result.stage)
+
+
+def _closing(answer: "Answer", stage: str = "") -> Iterator[str]:
+    if answer.region:
+        yield _row("region", answer.region)
+    yield _row("method", ", ".join(filter(None, (answer.method, stage, f"{answer.seconds:.1f} s"))))
+    yield from notes(answer.notes)
+
+
+def notes(texts: Sequence[str]) -> Iterator[str]:
+    return (_row("note", text) for text in texts)
+
+
+def brief_radius(result: "RadiusResult") -> list[str]:
+    return [_radius_line(result), *words_lines(result), *notes(result.notes)]
+
+
+def _radius_line(result: "RadiusResult") -> str:
+    if result.predicted != result.label:
+        predicted, label = _class(result, result.predicted), _class(result, result.label)
+        return f"radius 0: the input itself gets {predicted}, not {label}"
+    broken = result.attack_radius
+    attack = "no attack succeeded" if broken is None else f"broken at {rounded(broken, down=False)}"
+    return f"radius {rounded(result.radius, down=True)} proved, {attack}"
+
+
+def radius_lines(result: "RadiusResult") -> Iterator[str]:
+    yield _radius_line(result)
+    if result.attack_radius:
+        share = f"the proof reaches {result.radius / result.attack_radius:.0%} of the attack"
+        yield _row("holds", f"{_class(result, result.label)}; {share}")
+        yield _row("attack", f"gets {_rival(result)} in onnxruntime")
+    elif result.label is not None and result.predicted == result.label:
+        yield _row("holds", _class(result, result.label))
+    yield from words_lines(result)
+    yield from _closing(result)
+
+
+def words_lines(result: "RadiusResult") -> Iterator[str]:
+    if result.words is None or result.tokens is None or result.sentences is None:
+        return
+    yield _row("covers", counted(result.sentences, "sentence"))
+    for position, words in result.words.items():
+        if words:
+            yield _row("", f"{result.tokens[position]} ({len(words)}): {_listed(words)}")
+
+
+def summary(answers: Sequence["Result | RadiusResult"], labelled: bool) -> Iterator[str]:
+    """Without labels the predicted class counts as the right one, so nothing is called accuracy."""
+    from onnx_verify.solve.result import RadiusResult, Result
+
+    def share(name: str, count: int) -> str:
+        return f"  {name:<24}{count / len(answers):.1%} ({count} of {len(answers)})"
+
+    if not answers:
+        return
+    yield counted(len(answers), "case") + ("" if labelled else ", not all with a label")
+    right = [a for a in answers if a.label is not None and a.predicted == a.label]
+    if labelled:
+        yield share("accuracy", len(right))
+    certified, survived = (
+        ("certified accuracy", "accuracy under attack") if labelled else ("certified", "not broken")
+    )
+    if verdicts := [answer.verdict for answer in right if isinstance(answer, Result)]:
+        yield share(certified, verdicts.count("verified"))
+        yield share(survived, len(verdicts) - verdicts.count("falsified"))
+    elif radii := [answer for answer in right if isinstance(answer, RadiusResult)]:
+        proved = sorted(answer.radius for answer in radii)
+        broken = [answer.attack_radius for answer in radii if answer.attack_radius is not None]
+        yield f"  {'mean proved radius':<24}{sum(proved) / len(proved):.4g}"
+        if broken:
+            yield f"  {'mean broken radius':<24}{sum(broken) / len(broken):.4g}"
+        eps = float(rounded(proved[(len(proved) - 1) // 2], down=True))
+        yield f"at the median proved radius, {eps:g}"
+        yield share(certified, sum(radius >= eps and radius > 0 for radius in proved))
+        yield share(survived, len(radii) - sum(radius <= eps for radius in broken))
+    else:
+        yield from (share(certified, 0), share(survived, 0))
+
+
+def inspection_lines(found: "Inspection") -> Iterator[str]:
+    yield "supported" if found.supported else "not supported"
+    yield from (_row("input", line) for line in found.inputs)
+    yield from (_row("output", line) for line in found.outputs)
+    if found.classes:
+        yield _row("classes", _listed(found.classes))
+    if found.perturbed:
+        yield _row("perturbs", ", ".join(found.perturbed))
+    for index, line in enumerate(found.outline):
+        yield _row("" if index else "layers", line)
+    yield from (_row("refused", line) for line in found.unsupported)
+    yield from notes(found.notes)
+
+
+def crosscheck_lines(check: "Crosscheck") -> Iterator[str]:
+    points = f"{counted(check.samples, 'point')} and {counted(len(check.layers), 'tensor')}"
+    if check.violations:
+        yield f"failed: {counted(check.violations, 'violation')} on {points}"
+        yield _row("first", check.failure)
+    else:
+        yield f"passed: no violation on {points}"
+    difference = f"{check.max_model_difference:.2g}"
+    yield _row("rounding", f"onnxruntime's outputs differ from float64 by at most {difference}")
+    yield from notes(check.notes)
+    yield f"  {'bound width':>12} {'sampled':>10} {'ratio':>8}  tensor"
+    for layer in check.layers:
+        flag = f"  {counted(layer.violations, 'violation')}" if layer.violations else ""
+        widths = f"{layer.bound_width:>12.3g} {layer.sampled_width:>10.3g} {layer.tightness:>8.3g}"
+        yield f"  {widths}  {layer.name} ({layer.operation}){flag}"

@@ -1,0 +1,164 @@
+"""The arguments and options that several commands share."""
+
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from onnx_verify.errors import InputError
+from onnx_verify.options import Effort, Method, Options
+
+if TYPE_CHECKING:
+    from onnx_verify.api.perturbation import Perturbation
+    from onnx_verify.spec.cases import Case
+
+_THREAD_VARIABLES = (
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help)
+
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An ONNX file, a Hugging Face export folder or zoo:NAME.")
+]
+Eps = Annotated[float, option("E", "The radius of the ball.")]
+Text = Annotated[str | None, option("T", "A sentence.")]
+Tokenizer = Annotated[Path | None, option("FILE", "A tokenizer.json; a model folder has its own.")]
+Cases = Annotated[Path | None, option("FILE", "A data set: .jsonl, .csv, .npy or .npz.")]
+Label = Annotated[
+    str | None, option("K", "The class that must hold.  [default: the predicted one]")
+]
+At = Annotated[
+    str | None, option("TENSOR", "The tensor to perturb.  [default: input or embeddings]")
+]
+Threads = Annotated[int | None, option("N", "CPU threads.  [default: all]")]
+Memory = Annotated[str | None, option("SIZE", "Memory budget, like 4GB.  [default: most of it]")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object for each query.")]
+Report = Annotated[Path | None, option("FILE.html", "Write a page about the answer.")]
+RequireVerified = Annotated[
+    bool, Option("--require-verified", help="Exit with status 1 unless everything is verified.")
+]
+
+
+def parse_size(size: str | None) -> int | None:
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", size.strip().upper())
+    if match is None:
+        raise InputError(f"--memory takes a size like 500MB or 4GB, not {size!r}")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def _numbers(text: str | None, name: str, kind: Callable[[str], Any], example: str) -> Any:
+    try:
+        return None if text is None else tuple(kind(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(f"--{name} takes numbers like {example}, not {text!r}") from None
+
+
+@dataclass(frozen=True)
+class Common:
+    method: Annotated[Method, Option(help="How nonlinear operations are enclosed.")] = "factored"
+    effort: Annotated[
+        Effort | None, Option(help="How far `factored` goes.  [default: branch; radius: refine]")
+    ] = None
+    rho_lim: Annotated[float, option("R", "`expanded` keeps R - 1 terms a dimension.")] = 2.0
+    g_max: Annotated[int | None, option("N", "Most generators kept by order reduction.")] = None
+    softmax_sum: Annotated[bool, Option(help="Zonotopes use that weights sum to one.")] = True
+    precise_last: Annotated[
+        bool, Option("--precise-last", help="`zonotope` is precise in the last attention layer.")
+    ] = False
+    timeout: Annotated[float, option("S", "Seconds for each query or search.")] = 300.0
+    threads: Threads = None
+    memory: Memory = None
+    seed: Annotated[int, option("N", "Seed of every random choice.")] = 0
+
+    def options(self) -> Options:
+        """Also tells BLAS and the tokenizer, which start their threads when they are loaded."""
+        given: dict[str, Any] = vars(self) | {"memory": parse_size(self.memory)}
+        options = Options(**given)
+        if options.threads is not None:
+            os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(options.threads)))
+        return options
+
+
+@dataclass(frozen=True)
+class Source:
+    input: Annotated[Path | None, option("FILE", "A .npy, .npz or picture file.")] = None
+    text: Text = None
+    tokenizer: Tokenizer = None
+    cases: Cases = None
+
+    def __post_init__(self) -> None:
+        if sum(given is not None for given in (self.input, self.text, self.cases)) > 1:
+            raise InputError("give only one of --input, --text and --cases")
+
+    @property
+    def is_given(self) -> bool:
+        return any(given is not None for given in (self.input, self.text, self.cases))
+
+    def read(self) -> "list[Case]":
+        from onnx_verify.spec.cases import Case, read_cases
+
+        if not self.is_given:
+            raise InputError("give an input: --input FILE, --text T or --cases FILE")
+        return read_cases(self.cases) if self.cases else [Case(input=self.input, text=self.text)]
+
+
+@dataclass(frozen=True)
+class Ball:
+    norm: Annotated[Literal["1", "2", "inf"], Option(help="The norm of the ball.")] = "inf"
+    positions: Annotated[
+        str | None,
+        option("1,3", "Tokens to perturb, from 0 ([CLS] counts), or `case`.  [default: all]"),
+    ] = None
+    at: At = None
+    label: Label = None
+    clip: Annotated[str | None, option("LOW,HIGH", "Keep perturbed values in this range.")] = None
+    mean: Annotated[str | None, option("M,..", "Subtract from each channel before the model.")] = (
+        None
+    )
+    std: Annotated[str | None, option("S,..", "Then divide by this; E stays in pixels.")] = None
+
+    def perturbation(self) -> "Perturbation":
+        own = self.positions == "case"
+        return {
+            "norm": self.norm,
+            "positions": "case" if own else _numbers(self.positions, "positions", int, "1,3"),
+            "at": self.at,
+            "label": self.label,
+            "clip": _numbers(self.clip, "clip", float, "0,1"),
+            "mean": _numbers(self.mean, "mean", float, "0.49,0.48,0.45"),
+            "std": _numbers(self.std, "std", float, "0.25,0.24,0.26"),
+        }
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter as options of the command itself."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{member: values.pop(member) for member in members[name]})
+        command(**values)
+
+    listed = [p for name in own for p in members.get(name, {name: own[name]}).values()]
+    signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in listed])
+    vars(flat)["__signature__"] = signature
+    flat.__annotations__ = {p.name: p.annotation for p in listed}
+    return flat

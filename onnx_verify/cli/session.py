@@ -1,0 +1,119 @@
+"""Runs the queries of one command: a single one, or one for each case of a data set."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from typer import Exit
+
+from onnx_verify.cli import lines
+from onnx_verify.cli.watch import Watch
+from onnx_verify.errors import InputError, OutOfTime, UnsupportedModelError
+from onnx_verify.options import Options
+
+if TYPE_CHECKING:
+    from onnx_verify.api.running import Progress
+    from onnx_verify.crosscheck import Crosscheck
+    from onnx_verify.solve.result import Answer
+
+A = TypeVar("A", bound="Answer")
+
+
+@dataclass(frozen=True)
+class Job(Generic[A]):
+    """One query.
+
+    Attributes:
+        name: What its line starts with, when it is one of several.
+        overrun: Its answer if it has to be left behind at the time limit, given the reason.
+    """
+
+    name: str
+    ask: Callable[[Options, "Progress"], A]
+    overrun: Callable[[str], A]
+
+
+class Session:
+    """Prints each answer as soon as it is known, so that an interrupted run loses none."""
+
+    def __init__(self, options: Options, started: float, as_json: bool, report: Path | None):
+        self.options, self.as_json, self.report = options, as_json, report
+        self.refused = 0
+        self._started = started
+        if report is not None:
+            from onnx_verify.report import check_writable
+
+            check_writable(report)
+
+    def from_start(self) -> Options:
+        """The options with a clock that began with the process."""
+        return replace(self.options, deadline=self._started + self.options.timeout)
+
+    def one(self, job: Job[A], shown: Callable[[A], Iterable[str]]) -> A:
+        with Watch() as watch:
+            answer = _answer(job, self.from_start(), watch)
+        self._print(answer, shown(answer))
+        return answer
+
+    def many(self, jobs: Sequence[Job[A]], brief: Callable[[A], Iterable[str]]) -> list[A]:
+        """A case that is refused costs only its own answer."""
+        answers: list[A] = []
+        last_error = ""
+        with Watch(len(jobs)) as watch:
+            for job in jobs:
+                try:
+                    answers.append(_answer(job, self.options.started(), watch))
+                except UnsupportedModelError:
+                    raise
+                except InputError as error:
+                    if not answers and str(error) == last_error:
+                        raise Exit(2) from None  # The fault is the command's, not the case's.
+                    last_error, self.refused = str(error), self.refused + 1
+                    lines.say(f"error: {job.name}: {error}", aside=True)
+                else:
+                    self._print(answers[-1], _named(job.name, brief(answers[-1])))
+        return answers
+
+    def _print(self, answer: "Answer", text: Iterable[str]) -> None:
+        if self.as_json:
+            lines.say_json(answer)
+        else:
+            lines.say(*text)
+
+    def close(
+        self,
+        title: str,
+        answers: Sequence["Answer"],
+        check: Callable[[Options], "Crosscheck"] | None = None,
+        failed: bool = False,
+    ) -> None:
+        """Writes the report and sets the exit status. `check` gives a report its samples."""
+        if self.report is not None and answers:
+            from onnx_verify.cli.checks import require_no_violation
+            from onnx_verify.report import write_report
+
+            found = None
+            try:
+                found = check(self.options.started()) if check else None
+            except OutOfTime:
+                lines.say("there was no time to sample the region for the report", aside=True)
+            write_report(self.report, title, answers, found)
+            lines.say(f"report: {self.report}", aside=True)
+            if found is not None:
+                require_no_violation(found)
+        if self.refused or failed:
+            raise Exit(2 if self.refused else 1)
+
+
+def _answer(job: Job[A], options: Options, watch: Watch) -> A:
+    start = monotonic()
+    try:
+        return watch.run(lambda: job.ask(options, watch.tell), options)
+    except OutOfTime as error:
+        return replace(job.overrun(str(error)), seconds=monotonic() - start)
+
+
+def _named(name: str, text: Iterable[str]) -> Iterator[str]:
+    return (line if index else f"{name}: {line}" for index, line in enumerate(text))

@@ -1,0 +1,187 @@
+"""The commands that give a verdict or a radius."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Context, Option
+
+import onnx_verify
+from onnx_verify.cli import lines
+from onnx_verify.cli.parameters import (
+    Ball,
+    Common,
+    Eps,
+    Json,
+    Model,
+    Report,
+    RequireVerified,
+    Source,
+    option,
+)
+from onnx_verify.cli.session import Job, Session
+from onnx_verify.errors import InputError
+
+if TYPE_CHECKING:
+    from onnx_verify import Case, Classifier, Options, RadiusResult, Result
+
+
+def _timed_out(options: "Options", case_id: int | str | None, reason: str) -> "Result":
+    return onnx_verify.Result(id=case_id, verdict="timeout", method=options.method, reason=reason)
+
+
+def _unproved(results: Sequence["Result"]) -> bool:
+    return any(result.verdict != "verified" for result in results)
+
+
+def verify(
+    context: Context,
+    query: Annotated[Path, Argument(metavar="PROPERTY", help="A .vnnlib or .vnnlib.gz file.")],
+    network: Annotated[list[str], option("[NAME=]MODEL", "The ONNX file.")],
+    common: Common,
+    serialise_assignments: Annotated[
+        Path | None, option("DIR", "Save a counterexample there as NAME.pb; do not print it.")
+    ] = None,
+    report: Report = None,
+    as_json: Json = False,
+    require_verified: RequireVerified = False,
+) -> None:
+    """Decide a VNN-LIB query: sat, unsat, unknown or timed-out."""
+    if len(network) > 1:
+        raise InputError("a query over several networks is not supported; give --network once")
+    named = re.fullmatch(r"([A-Za-z_][\w.-]*)=(.+)", network[0])
+    name, model = named.groups() if named and not Path(named[0]).exists() else (None, network[0])
+    session = Session(common.options(), context.obj, as_json, report)
+
+    def ask(options: "Options", progress: Callable[[str], None]) -> "Result":
+        return onnx_verify.verify(
+            query,
+            model,
+            name=name,
+            serialise_assignments=serialise_assignments,
+            options=options,
+            progress=progress,
+        )
+
+    def standard_lines(result: "Result") -> Iterable[str]:
+        assignment = [] if serialise_assignments else result.assignment.splitlines()
+        return [lines.VNNLIB_WORDS[result.verdict], *assignment]
+
+    result = session.one(Job("", ask, partial(_timed_out, session.options, None)), standard_lines)
+    if not as_json:  # Standard output holds only what VNN-LIB defines.
+        lines.say(*lines.reason(result), *lines.details(result), aside=True)
+    session.close(
+        f"{query} on {model}",
+        [result],
+        lambda options: onnx_verify.cross_check(model, property=query, options=options),
+        require_verified and _unproved([result]),
+    )
+
+
+def robust(
+    context: Context,
+    model: Model,
+    source: Source,
+    eps: Eps,
+    ball: Ball,
+    common: Common,
+    report: Report = None,
+    as_json: Json = False,
+    require_verified: RequireVerified = False,
+) -> None:
+    """Does the class hold on the whole ball round an input?"""
+    session = Session(common.options(), context.obj, as_json, report)
+    classifier, asked = _loader(model, source), ball.perturbation()
+
+    def job(case: "Case") -> Job["Result"]:
+        def ask(options: "Options", progress: Callable[[str], None]) -> "Result":
+            return onnx_verify.robust(
+                classifier(), case, eps=eps, options=options, progress=progress, **asked
+            )
+
+        return Job(f"case {case.id}", ask, partial(_timed_out, session.options, case.id))
+
+    cases, check = source.read(), None
+    if source.cases is None:
+        results = [session.one(job(cases[0]), lines.result_lines)]
+        check = partial(_ball_check, classifier, cases[0], eps, asked)
+    else:
+        classifier()
+        results = session.many([*map(job, cases)], lines.brief)
+        lines.say(*lines.summary(results, _labelled(cases, ball)), aside=as_json)
+    session.close(model, results, check, require_verified and _unproved(results))
+
+
+def radius(
+    context: Context,
+    model: Model,
+    source: Source,
+    ball: Ball,
+    common: Common,
+    each_token: Annotated[
+        bool, Option("--each-token", help="Search for each token by itself.")
+    ] = False,
+    words: Annotated[
+        bool, Option("--words", help="List the vocabulary words in the proved ball.")
+    ] = False,
+    report: Report = None,
+    as_json: Json = False,
+    require_verified: Annotated[
+        bool, Option("--require-verified", help="Exit with status 1 if a proved radius is 0.")
+    ] = False,
+) -> None:
+    """Find the largest proved and the smallest broken radius."""
+    session = Session(common.options(), context.obj, as_json, report)
+    classifier, asked = _loader(model, source), ball.perturbation()
+
+    def job(case: "Case", token: tuple[int, str] | None = None) -> Job["RadiusResult"]:
+        own = asked.copy()
+        names = [f"case {case.id}"] if source.cases else []
+        if token is not None:
+            own["positions"] = token[:1]
+            names.append(f"{token[0]:>3} {token[1]}".rstrip())
+
+        def ask(options: "Options", progress: Callable[[str], None]) -> "RadiusResult":
+            return onnx_verify.radius(
+                classifier(), case, words=words, options=options, progress=progress, **own
+            )
+
+        def overrun(reason: str) -> "RadiusResult":
+            method = session.options.method
+            return onnx_verify.RadiusResult(id=case.id, method=method, radius=0.0, notes=(reason,))
+
+        return Job(", ".join(names), ask, overrun)
+
+    cases, check = source.read(), None
+    if each_token:
+        from onnx_verify.api.perturbation import tokens_of
+
+        tokens = [tokens_of(classifier(), case, asked, session.options) for case in cases]
+        jobs = [job(case, token) for case, own in zip(cases, tokens, strict=True) for token in own]
+        results = session.many(jobs, lines.brief_radius)
+    elif source.cases is None:
+        results = [session.one(job(cases[0]), lines.radius_lines)]
+        check = partial(_ball_check, classifier, cases[0], results[0].radius, asked)
+    else:
+        classifier()
+        results = session.many([*map(job, cases)], lines.brief_radius)
+        lines.say(*lines.summary(results, _labelled(cases, ball)), aside=as_json)
+    unproved = any(result.radius == 0 for result in results)
+    session.close(model, results, check, require_verified and unproved)
+
+
+def _loader(model: str, source: Source) -> Callable[[], "Classifier"]:
+    """A single query loads the model within its time limit, and a data set before its first."""
+    return cache(lambda: onnx_verify.load(model, source.tokenizer))
+
+
+def _labelled(cases: Sequence["Case"], ball: Ball) -> bool:
+    return ball.label is not None or all(case.label is not None for case in cases)
+
+
+def _ball_check(
+    classifier: Callable[[], "Classifier"], case: "Case", eps: float, asked: Any, options: "Options"
+) -> "onnx_verify.Crosscheck":
+    return onnx_verify.cross_check(classifier(), case, eps=eps, options=options, **asked)
