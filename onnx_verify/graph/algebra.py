@@ -16,6 +16,7 @@ from onnx_verify.graph.views import Tensor, Unsupported, View, applied, as_view
 from onnx_verify.ir import functions
 
 Operand = Tensor | float
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def _wide(constant: Any) -> Array:
@@ -123,10 +124,14 @@ def apply(function: ir.Function, x: Tensor) -> Tensor:
 def power(x: Tensor, exponent: float) -> Tensor:
     if exponent in (0, 1):
         return x if exponent else np.ones(x.shape)
-    if isinstance(x, View) and exponent == -1 and patterns.function_of(x) is functions.SQRT:
-        if patterns.is_multiple(x):
-            inverse = as_view(apply(patterns.INVERSE_ROOT, x.inputs[0]))
-            return inverse.pick(x.index).times(1 / x.scale)
+    root = as_view(x)
+    if (
+        exponent == -1
+        and patterns.function_of(root) is functions.SQRT
+        and patterns.is_multiple(root)
+    ):
+        inverse = as_view(apply(patterns.INVERSE_ROOT, root.inputs[0]))
+        return inverse.pick(root.index).times(1 / root.scale)
     return apply(functions.power(float(exponent)), x)
 
 
@@ -141,7 +146,16 @@ def absolute(x: Tensor) -> Tensor:
 def maximum(a: Operand, b: Operand) -> Tensor:
     if not isinstance(a, View):
         return maximum(b, a) if isinstance(b, View) else np.maximum(_wide(a), _wide(b))
-    if not isinstance(b, View) and np.any(_wide(b) < -1e4):
+    other = b if isinstance(b, View) else _wide(b)
+    first, second = a.broadcast(other.shape), as_view(other).broadcast(a.shape)
+    masked = first.full(np.minimum(first.offset, second.offset) <= -LARGEST)
+    if masked.any():
+        # The lowest float32 and -inf lose against every score, and cannot be subtracted.
+        winner = where(first.offset >= second.offset, first, second)
+        if masked.all():
+            return winner
+        return where(masked, winner, maximum(*(x.replaced(masked, 0.0) for x in (first, second))))
+    if not second.live.any() and np.any(second.offset < -1e4):
         # Adding and subtracting so large a constant would round the tensor away.
         return add(a, relu(subtract(b, a)))
     return add(b, relu(subtract(a, b)))
@@ -156,6 +170,8 @@ def clip(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     if high is None:
         return raised
     if low is None or isinstance(low, View) or isinstance(high, View) or np.any(low > high):
+        return minimum(raised, high)
+    if not np.isfinite(as_view(x).offset).all():
         return minimum(raised, high)
     return subtract(raised, relu(subtract(x, high)))
 

@@ -22,7 +22,7 @@ def softmax_rows(scores: View) -> View:
     bias = np.where(undefined, 0.0, offset - np.where(np.abs(top) > COARSE, top, 0.0))
     weights = applied(ir.Softmax(bias), varying)
     assert weights.source is not None
-    weights.source.faithful = not coarse.any()
+    weights.source.row_mask = float(scores.full(np.abs(top))[coarse].max(initial=0))
     return weights.replaced(np.isneginf(bias), 0.0).replaced(weights.full(undefined), np.nan)
 
 
@@ -38,7 +38,7 @@ def _factors(scores: View) -> tuple[View, View] | None:
 
 
 def _common(array: Array, live: Array, axis: int) -> Array | None:
-    """The value that the live entries share along `axis`: -1 if none is live, None if two differ."""
+    """What the live entries share along `axis`: -1 if none is live, None if two differ."""
     top = np.where(live, array, -np.inf).max(axis, keepdims=True)
     if (live & (array != top)).any():
         return None
@@ -115,7 +115,7 @@ def fuse_attention(weights: View, values: View) -> View | None:
         return None
     result = applied(ir.Attention(bias), *pair, values)
     assert result.source is not None
-    result.source.heads, result.source.faithful = heads, weights.source.faithful
+    result.source.heads, result.source.row_mask = heads, weights.source.row_mask
     result = result.reshape((heads, queries, -1))
     constant = weights.full(weights.offset).sum(-1, keepdims=True)
     return result.replaced(result.full(~active[..., None]), constant)

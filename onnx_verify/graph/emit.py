@@ -30,8 +30,8 @@ class _Writer:
         if not np.isfinite(view.offset).all():
             raise UnsupportedModelError(
                 [
-                    f"{origin}: an infinite or NaN value reaches it; use -inf only as a mask before "
-                    "a softmax or a maximum, and leave every row of a softmax one key"
+                    f"{origin}: an infinite or NaN value reaches it; use -inf only as a mask "
+                    "before a softmax or a maximum, and leave every row of a softmax one key"
                 ]
             )
         value = self.values[view.source]
@@ -78,7 +78,7 @@ def emit(
     for term in ancestors(output):
         if term.operation is not None:
             writer.term(term, term.operation)
-        if not term.faithful or any(view.source in unfaithful for view in term.inputs):
+        if term.row_mask or any(view.source in unfaithful for view in term.inputs):
             unfaithful.add(term)
     if writer.view(output, "the output") == 0:
         writer.graph.add(ir.Rearrange(np.arange(output.size)), 0, origin="the output")

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from onnx_verify.arrays import Array
-from onnx_verify.errors import InputError
+from onnx_verify.errors import InputError, UnsupportedModelError
 from onnx_verify.graph.limits import check_size
+from onnx_verify.graph.lowering.refusals import is_quantised, problem, refusal
 from onnx_verify.graph.model import Model, TensorInfo
-from onnx_verify.graph.steps import Step
+from onnx_verify.graph.steps import FLOAT_TYPES, Step
 
 # Operators that pass token ids on, and the input through which they do.
 _CARRIERS = {"Where": 2} | dict.fromkeys(
@@ -46,8 +48,9 @@ def describe_shape(info: TensorInfo) -> str:
 
 def _checked(info: TensorInfo, given: Any) -> Array:
     array = np.asarray(given)
-    if info.dtype.kind not in "biuf" or array.dtype.kind not in "biuf":
-        raise InputError(f"the input {info.name!r} must be a tensor of numbers")
+    texts = info.dtype.kind == "O" and array.dtype.kind in "OU"
+    if not texts and not {info.dtype.kind, array.dtype.kind} <= set("biuf"):
+        raise InputError(f"the input {info.name!r} takes {info.dtype}, but got {array.dtype}")
     free = len(info.shape) == array.ndim
     if info.ranked and not (
         free and all(n in (None, m) for n, m in zip(info.shape, array.shape, strict=True))
@@ -57,7 +60,7 @@ def _checked(info: TensorInfo, given: Any) -> Array:
             f"but the model takes {describe_shape(info)}"
         )
     check_size(array.shape)
-    if np.isnan(array).any():
+    if array.dtype.kind == "f" and np.isnan(array).any():
         raise InputError(f"the input {info.name!r} holds NaN")
     with np.errstate(all="ignore"):
         cast = array.astype(info.dtype)
@@ -92,14 +95,25 @@ def find_lookups(model: Model) -> list[tuple[str, str, int]]:
         name = _source(step.inputs[0], makers, {"Cast": 0, "Identity": 0})
         table = makers[name].get("value") if name in makers else model.weights.get(name)
         ids = _source(step.inputs[1], makers, _CARRIERS)
-        if ids in inputs and isinstance(table, np.ndarray) and table.ndim == 2:
-            if table.dtype.kind == "f":
-                found.append((step.outputs[0], ids, len(table)))
+        if ids not in inputs or not isinstance(table, np.ndarray):
+            continue
+        if table.ndim == 2 and table.dtype.kind == "f":
+            found.append((step.outputs[0], ids, len(table)))
     return found
 
 
 def _is_mask(array: Array) -> bool:
     return bool(((array == 0) | (array == 1) | (array <= -1e4)).all())
+
+
+def _nothing_to_perturb(model: Model) -> InputError:
+    if quantised := [step for step in model.steps if is_quantised(step.kind)]:
+        return UnsupportedModelError([problem(step, refusal(step.kind)) for step in quantised])
+    casts = (step for step in model.steps if step.kind == "Cast" and step.get("to") in FLOAT_TYPES)
+    such_as = "".join(f", such as {step.outputs[0]}" for step in islice(casts, 1))
+    return InputError(
+        f"the model has no float input and no embedding; name a tensor with --at{such_as}"
+    )
 
 
 def default_tensor(model: Model, feed: Mapping[str, Array]) -> str:
@@ -116,7 +130,7 @@ def default_tensor(model: Model, feed: Mapping[str, Array]) -> str:
     if len(words + data) == 1:
         return (words + data)[0]
     if not words + data:
-        raise InputError("the model has no float input and no embedding; name a tensor with --at")
+        raise _nothing_to_perturb(model)
     raise InputError(f"choose the tensor to perturb with --at: {', '.join(words + data)}")
 
 
@@ -133,7 +147,7 @@ def example_feeds(model: Model) -> list[dict[str, Array]]:
         check_size(shape)
         if info.dtype.kind == "f" and info.name not in ids and len(shape) >= rank:
             return np.linspace(0.25, 0.75, int(np.prod(shape))).reshape(shape)
-        return np.zeros(shape, bool) if info.dtype.kind == "b" else np.ones(shape, np.int64)
+        return np.full(shape, {"b": False, "O": ""}.get(info.dtype.kind, 1))
 
     ids = {name for _, name, _ in find_lookups(model)}
     rank = max([3] * bool(ids) + [len(info.shape) for info in model.inputs])

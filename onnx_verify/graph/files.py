@@ -86,6 +86,18 @@ def _all_nodes(nodes: "list[onnx.NodeProto]") -> "list[onnx.NodeProto]":
     return nodes + [node for body in inner for node in _all_nodes(body)]
 
 
+def embed_external_attributes(proto: onnx.ModelProto, folder: Path) -> None:
+    """Moves into `proto` the external tensors of its constant nodes and subgraphs."""
+    nodes = _all_nodes([*proto.graph.node, *(node for f in proto.functions for node in f.node)])
+    tensors = (t for node in nodes for a in node.attribute for t in (a.t, *a.g.initializer))
+    external = [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    if sum(map(_stored_bytes, external)) > limits.MAX_FILE_BYTES:
+        raise InputError(f"its constants are over the limit of {limits.MAX_FILE_BYTES:,} bytes")
+    for tensor in external:
+        array = _external_weight(tensor, folder.resolve())
+        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+
+
 def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     bodies = {(f.domain, f.name, f.overload): list(f.node) for f in proto.functions}
 

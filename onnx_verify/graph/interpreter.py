@@ -3,22 +3,26 @@
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from onnx_verify.errors import InputError
 from onnx_verify.graph import control
+from onnx_verify.graph.expansion import EXPANDED, function_body
 from onnx_verify.graph.limits import MAX_NODES
 from onnx_verify.graph.lowering import FOLDS, LOWERINGS
 from onnx_verify.graph.lowering.decisions import Decision, ScoreMap, after_decision
-from onnx_verify.graph.lowering.refusals import is_random, refusal
+from onnx_verify.graph.lowering.refusals import is_random, problem, refusal
 from onnx_verify.graph.model import MALFORMED, Model, one_line
+from onnx_verify.graph.operators import is_too_new, supported_operators
 from onnx_verify.graph.runtime import run_step
-from onnx_verify.graph.steps import Body, Step
+from onnx_verify.graph.steps import OPSETS, Body, Step
 from onnx_verify.graph.views import Unsupported, View, ancestors
 
 Values = MutableMapping[str, Any]
+_SUPPORTED = frozenset(supported_operators())
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Interpreter:
         values: Values = ChainMap({**body.constants, **given}, outer)
         for step in body.steps:
             values.update(self._outputs(step, values))
-        return [values[name] for name in body.outputs]
+        return [values[name] if name else None for name in body.outputs]
 
     def _outputs(self, step: Step, values: Values) -> dict[str, Any]:
         self._count += 1
@@ -89,22 +93,25 @@ class Interpreter:
             reads = [values[name] for name in step.reads]
             problems = problems_of(reads)
             results = () if problems else self._evaluate(step, values)
-            if problems and step.kind not in {*LOWERINGS, *control.KINDS}:
-                if any(map(varies, reads)):
-                    raise Unsupported(refusal(step.kind))
+            if problems and step.kind not in _SUPPORTED and any(map(varies, reads)):
+                raise Unsupported(refusal(step.kind))
         except Unsupported as reason:
-            problems, results = (*problems_of(reads), f"{step} is not supported: {reason}"), ()
+            problems, results = (*problems_of(reads), problem(step, reason)), ()
         except (InputError, *MALFORMED) as error:
             raise InputError(f"{step} fails on this input: {one_line(error)}") from None
         for result in results:
             _credit(result, step)
         varying = step.kind not in ("Shape", "Size") and any(map(varies, reads))
-        problems = problems or (f"{step} is not supported: only its main outputs can be used",)
-        padded = [*results, *[Blocked(problems, varying)] * len(step.outputs)]
-        return {name: value for name, value in zip(step.outputs, padded, strict=False) if name}
+        problems = problems or (problem(step, "only its main outputs can be used"),)
+        pairs = zip_longest(step.outputs, results)
+        return {name: Blocked(problems, varying) if x is None else x for name, x in pairs if name}
 
     def _evaluate(self, step: Step, values: Values) -> Sequence[Any]:
         inputs = [values[name] if name else None for name in step.inputs]
+        if is_too_new(step):
+            raise Unsupported(
+                f"its opset {step.opset} is too new; export with {OPSETS[-1]} or less"
+            )
         if step.kind in control.KINDS:
             return control.KINDS[step.kind](
                 step, inputs, lambda body, arguments: self._run_body(body, values, arguments)
@@ -113,6 +120,8 @@ class Interpreter:
             return fold(step, inputs)
         if any(isinstance(value, Decision) for value in inputs):
             return (after_decision(step, inputs, lambda constants: fold(step, constants)[0]),)
+        if step.kind in EXPANDED:
+            return self._run_body(function_body(step, inputs), {}, inputs)
         if step.kind not in LOWERINGS:
             raise Unsupported(refusal(step.kind))
         result = LOWERINGS[step.kind](step, *inputs)
@@ -124,4 +133,4 @@ def _credit(value: Any, step: Step) -> None:
     view = value.scores if isinstance(value, Decision) else value
     if isinstance(view, View):
         for term in ancestors(view, known=lambda term: term.origin):
-            term.origin = str(step)
+            term.origin, term.operator = str(step), step.kind

@@ -11,6 +11,7 @@ MAX_WEIGHT_ENTRIES = 2**30
 MAX_TENSOR_ENTRIES = 2**26  # of anything that is computed
 MAX_NESTING = 16  # of subgraphs, and of functions that call functions
 MAX_NODES = 200_000  # with functions inlined and loops unrolled
+MAX_RECURRENT_STEPS = 2048
 
 
 def check_size(shape: Sequence[int], limit: int = MAX_TENSOR_ENTRIES) -> None:

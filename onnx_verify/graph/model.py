@@ -14,10 +14,15 @@ from onnx import helper, numpy_helper
 
 from onnx_verify.arrays import Array
 from onnx_verify.errors import InputError
-from onnx_verify.graph.files import inline_functions, read_proto, read_weights
-from onnx_verify.graph.steps import Step, needed_steps, read_opsets, read_steps
+from onnx_verify.graph.files import (
+    embed_external_attributes,
+    inline_functions,
+    read_proto,
+    read_weights,
+)
+from onnx_verify.graph.steps import OPSETS, Step, needed_steps, read_opsets, read_steps
 
-OLDEST_OPSET = 7
+IR_VERSION = 10  # Often onnx writes a newer one than onnxruntime reads, for the same content.
 # What onnx and NumPy raise when a file holds values that make no sense together.
 MALFORMED = (
     ArithmeticError,
@@ -135,7 +140,8 @@ def _opened(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
 def _with_scores(step: Step) -> Step:
     if step.kind != "ai.onnx.ml.LinearClassifier":
         return step
-    return replace(step, inputs=(_scores_name(step.proto),), reads=(_scores_name(step.proto),))
+    inputs = (*step.inputs, _scores_name(step.proto))
+    return replace(step, inputs=inputs, reads=inputs)
 
 
 def _in_order(steps: list[Step], given: set[str]) -> list[Step]:
@@ -165,10 +171,11 @@ def _in_order(steps: list[Step], given: set[str]) -> list[Step]:
 def _load(path: Path) -> Model:
     source = read_proto(path)
     weights = read_weights(source.graph, path.parent)
+    embed_external_attributes(source, path.parent)
     # A new message, because protobuf gives back the weights' memory only with the old one.
     graph = onnx.GraphProto(name="model", node=source.graph.node, output=source.graph.output)
     graph.input.extend(value for value in source.graph.input if value.name not in weights)
-    proto = onnx.ModelProto(ir_version=max(source.ir_version, 4), graph=graph)
+    proto = onnx.ModelProto(ir_version=IR_VERSION, graph=graph)
     proto.opset_import.extend(source.opset_import)
     proto.functions.extend(source.functions)
     proto = inline_functions(proto)
@@ -177,8 +184,8 @@ def _load(path: Path) -> Model:
         graph = onnx.GraphProto(name="model", node=nodes, input=graph.input, output=graph.output)
         proto.graph.CopyFrom(graph)
     opsets = read_opsets(proto.opset_import)
-    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
-        raise InputError(f"it has opset {opsets['']}; export it with {OLDEST_OPSET} or later")
+    if opsets.get("", OPSETS.start) < OPSETS.start:
+        raise InputError(f"it has opset {opsets['']}; export it with {OPSETS.start} or later")
     inputs, outputs = tuple(map(_info, graph.input)), tuple(map(_info, graph.output))
     if not inputs:
         raise InputError("it has no input")

@@ -1,7 +1,7 @@
 """A model with every input fixed but the perturbed tensor."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
@@ -24,7 +24,9 @@ from onnx_verify.graph.model import Model
 from onnx_verify.graph.outputs import Answer, Readout, class_scores, raw_outputs
 from onnx_verify.graph.steps import needed_steps
 from onnx_verify.graph.summary import Layer, outline
-from onnx_verify.graph.views import Term, View
+from onnx_verify.graph.views import Term, View, ancestors
+
+_ERASED = 0.05  # the rounding of an attention score beyond which it is another score
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +38,12 @@ class Network:
         centre: The perturbed tensor on `feed`, in float64 and in the graph's input shape.
         tensors: The same for each of the model's tensors that it is made of, in its own type.
         feed: The model's inputs, in its own types.
+        folded: The tensors that do not depend on the perturbed one.
         labels: The label of each class, if the model has labels that are not 0, 1, 2, ...
         lookup: Set if the perturbed tensor is the embeddings of one input's ids, in their order.
         layers: The model's outline, before unused tokens were pruned.
         rounding: The machine epsilon of the coarsest float type that the model computes in.
+        absorbing: A node whose softmax has a row so masked that rounding erases its scores, if any.
         readouts: Where the model holds the graph's output.
         answer: Where it holds its class; None for raw outputs.
     """
@@ -48,10 +52,12 @@ class Network:
     centre: Array
     tensors: Mapping[str, Array]
     feed: Mapping[str, Array]
+    folded: Mapping[str, Array] = field(repr=False)
     labels: tuple[int | str, ...] | None
     lookup: Lookup | None
     layers: tuple[Layer, ...]
     rounding: float
+    absorbing: str | None
     readouts: tuple[Readout, ...]
     answer: Answer | None
 
@@ -122,6 +128,8 @@ def _specialise(
     names = (at,) if isinstance(at, str) else at
     interpreter = Interpreter(model, feed)
     earlier = needed_steps(model.steps, names)
+    if nested := [name for name in names if any(name in step.reads for step in earlier)]:
+        raise InputError(f"another of the tensors to perturb is computed from {nested[0]!r}")
     interpreter.run(earlier)
     values = interpreter.values
     tensors = {name: _perturbable(name, values[name]) for name in names}
@@ -150,10 +158,12 @@ def _specialise(
         centre,
         tensors,
         feed,
+        {name: value for name, value in values.items() if isinstance(value, np.ndarray)},
         found.labels,
         lookup,
         layers,
         rounding,
+        next((t.origin for t in ancestors(found.view) if t.row_mask * rounding > _ERASED), None),
         found.readouts,
         found.answer,
     )

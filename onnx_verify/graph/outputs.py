@@ -12,7 +12,7 @@ from onnx_verify.errors import InputError, UnsupportedModelError
 from onnx_verify.graph import algebra, patterns
 from onnx_verify.graph.interpreter import Blocked, problems_of
 from onnx_verify.graph.lowering.decisions import Decision, ScoreMap
-from onnx_verify.graph.views import View, as_view, compact
+from onnx_verify.graph.views import View, ancestors, as_view, compact
 from onnx_verify.ir import functions
 
 # Strictly increasing functions, with their inverses.
@@ -26,7 +26,7 @@ _INCREASING: dict[ir.Function | None, Any] = {
 
 @dataclass(frozen=True, eq=False)
 class Readout:
-    """How to get part of the graph's output from a tensor: `scale * tensor.flat[index] + offset`."""
+    """Part of the graph's output, read from a tensor as `scale * tensor.flat[index] + offset`."""
 
     tensor: str
     index: Array | slice
@@ -109,8 +109,9 @@ def _before_tail(scores: View) -> View | None:
     if not scores.live.all() or scale.size > 1 or offset.size > 1 or scale <= 0:
         return None
     if isinstance(scores.operation, ir.Softmax):
-        if np.ptp(scores.index // scores.operation.bias.shape[-1]) == 0:
-            return scores.operands()[0].plus(scores.operation.bias.reshape(-1)[scores.index])
+        bias = scores.operation.bias
+        one_row = np.ptp(scores.index // bias.shape[-1]) == 0
+        return scores.operands()[0].plus(bias.reshape(-1)[scores.index]) if one_row else None
     return scores.operands()[0] if inverse else None
 
 
@@ -147,15 +148,26 @@ def _is_one_answer(value: Any) -> bool:
     return isinstance(scores, View) and scores.size == max(scores.shape, default=1) > 0
 
 
+def _is_feature(value: Any, others: list[Any]) -> bool:
+    """Whether another output, of another size, is computed from this one."""
+    later = (x for x in others if isinstance(x, View) and isinstance(value, View))
+    return any(
+        x.size != value.size and x.source is not value.source and value.source in ancestors(x)
+        for x in later
+    )
+
+
 def class_scores(outputs: Mapping[str, Any], named: Mapping[str, View]) -> Outputs:
-    """The scores behind the label output, or else behind the first output that is one vector."""
+    """The scores behind the label output, or else behind the first final vector of scores."""
     candidates = [n for n, x in outputs.items() if _is_one_answer(x) or isinstance(x, Blocked)]
     if not candidates:
         raise InputError(
             "no output is one label or one vector of class scores that depends on the perturbed "
             "tensor; give one example at a time, or state a VNN-LIB property"
         )
-    name = min(candidates, key=lambda name: not isinstance(outputs[name], Decision))
+    values = [outputs[name] for name in candidates]
+    final = (name for name in candidates if not _is_feature(outputs[name], values))
+    name = min(final, key=lambda name: not isinstance(outputs[name], Decision))
     value = outputs[name]
     if isinstance(value, Blocked):
         raise UnsupportedModelError(problems_of(outputs.values()))

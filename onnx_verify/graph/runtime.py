@@ -1,6 +1,6 @@
 """onnxruntime, with graph optimisation off."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from onnx_verify.arrays import Array
 from onnx_verify.errors import InputError
 from onnx_verify.graph.limits import check_size
-from onnx_verify.graph.model import one_line
+from onnx_verify.graph.model import IR_VERSION, one_line
 from onnx_verify.graph.steps import Step
 
 _FED_FROM = 2**16  # entries
@@ -60,8 +60,9 @@ class Session:
             raise InputError(f"onnxruntime cannot run it: {one_line(error)}") from None
 
 
-def run_step(step: Step, inputs: Sequence[Array | None]) -> list[Any]:
-    """The outputs of one node on constant inputs."""
+def _single(step: Step, inputs: Sequence[Array | None]) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """A model of one node, and the values that it reads."""
+    inputs = inputs[: len(step.proto.input)]
     names = ["" if value is None else f"x{number}" for number, value in enumerate(inputs)]
     outputs = [f"y{number}" for number in range(len(step.outputs))]
     node = helper.make_node(step.proto.op_type, names, outputs, domain=step.proto.domain)
@@ -70,7 +71,7 @@ def run_step(step: Step, inputs: Sequence[Array | None]) -> list[Any]:
     proto = helper.make_model(
         helper.make_graph([node], "step", [], results),
         opset_imports=[helper.make_opsetid(node.domain, step.opset)],
-        ir_version=10,
+        ir_version=IR_VERSION,
     )
     given = {name: value for name, value in zip(names, inputs, strict=True) if value is not None}
     if onnx.defs.has(node.op_type, step.opset, node.domain):
@@ -82,4 +83,20 @@ def run_step(step: Step, inputs: Sequence[Array | None]) -> list[Any]:
         inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
         for result in inferred.values():
             check_size([dim.dim_value for dim in result.tensor_type.shape.dim])
-    return Session(proto, given, threads=1).run(outputs, {})
+    return proto, given
+
+
+def run_step(step: Step, inputs: Sequence[Array | None]) -> list[Any]:
+    """The outputs of one node on constant inputs."""
+    proto, given = _single(step, inputs)
+    return Session(proto, given, threads=1).run([out.name for out in proto.graph.output], {})
+
+
+def step_function(step: Step, inputs: Sequence[Array | None]) -> Callable[[Array], list[Any]]:
+    """One node as a function of its first input, of which `inputs` has an example."""
+    proto, given = _single(step, inputs)
+    name = proto.graph.node[0].input[0]
+    example = given.pop(name)
+    proto.graph.input.append(declare(name, example.dtype, example.shape))
+    session, outputs = Session(proto, given, threads=1), [out.name for out in proto.graph.output]
+    return lambda x: session.run(outputs, {name: x})

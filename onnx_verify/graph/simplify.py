@@ -137,4 +137,4 @@ class Simplifier:
 
 def _like(term: Term, operation: ir.Operation, inputs: list[View]) -> View:
     shape = operation.output_shape(*(view.shape for view in inputs))
-    return Term(operation, tuple(inputs), shape, term.origin, faithful=term.faithful).view()
+    return Term(operation, tuple(inputs), shape, term.origin, row_mask=term.row_mask).view()

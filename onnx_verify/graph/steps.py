@@ -12,6 +12,9 @@ from onnx_verify.arrays import Array
 from onnx_verify.errors import InputError
 from onnx_verify.graph.limits import MAX_NESTING, MAX_WEIGHT_ENTRIES, check_size
 
+OPSETS = range(7, 30)
+FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
+
 
 @dataclass(frozen=True, eq=False)
 class Step:

@@ -1,10 +1,13 @@
 """A model as a person thinks of it."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_verify import ir
+from onnx_verify.graph import patterns
+from onnx_verify.graph.lowering import recurrent
 from onnx_verify.graph.views import Term, View, ancestors
+from onnx_verify.ir import functions
 
 
 @dataclass(frozen=True)
@@ -13,14 +16,16 @@ class Layer:
 
     Attributes:
         kind: `embedding`, `attention`, `norm`, `feed-forward`, `linear`, `convolution`,
-            `activation`, `pooling`, `softmax` or `product`.
+            `activation`, `pooling`, `softmax`, `product` or `recurrent`.
         text: For a person, such as "attention with 4 heads".
         heads: Query heads, for attention.
+        block: The transformer block that it belongs to, from 1; or 0.
     """
 
     kind: str
     text: str
     heads: int = 0
+    block: int = 0
 
 
 def _width(term: Term) -> str:
@@ -35,8 +40,9 @@ def _layer(term: Term, users: list[Term]) -> Layer | None:
             centred = isinstance(term.inputs[0].operation, ir.Centre)
             return Layer("norm", "layer norm" if centred else "RMS norm")
         case ir.Centre() if not all(isinstance(user.operation, ir.Normalise) for user in users):
-            spread = any(isinstance(user.operation, ir.Elementwise) for user in users)
-            return Layer("norm", "norm (in single operations)" if spread else "mean-only norm")
+            return Layer("norm", "mean-only norm")
+        case ir.Dense() if "Conv" in term.operator:
+            return Layer("convolution", f"convolution of patches, {_width(term)}")
         case ir.Dense():
             return Layer("linear", f"linear {_width(term)}")
         case ir.Conv():
@@ -46,9 +52,8 @@ def _layer(term: Term, users: list[Term]) -> Layer | None:
         case ir.Elementwise():
             return Layer("activation", operation.function.name)
         case ir.Max() | ir.Sum():
-            return Layer(
-                "pooling", f"{type(operation).__name__.lower()} of {term.inputs[0].shape[-1]}"
-            )
+            how = "maximum" if isinstance(operation, ir.Max) else "sum or mean"
+            return Layer("pooling", f"{how} of {term.inputs[0].shape[-1]} entries")
         case ir.Softmax() | ir.Product():
             return Layer(type(operation).__name__.lower(), type(operation).__name__.lower())
     return None
@@ -89,6 +94,43 @@ def _feed_forward(last: Term) -> list[Term]:
     return [] if stack or len(inner) < 2 else inner
 
 
+def _spread(product: Term) -> list[Term]:
+    """If `product` divides a tensor by its own spread, the terms that lead up to that."""
+    for x, factor in (product.inputs, product.inputs[::-1]):
+        chain, view = [], factor
+        while view.source and isinstance(view.operation, ir.Elementwise):
+            chain.append(view.source)
+            view = view.inputs[0]
+        squares = view.inputs[0] if isinstance(view.operation, ir.Sum) else view
+        if not chain or patterns.function_of(squares) is not functions.SQUARE:
+            continue
+        measured = squares.inputs[0]
+        centred = [measured.source] if isinstance(measured.operation, ir.Centre) else []
+        if measured.source is x.source or (centred and measured.inputs[0].source is x.source):
+            return [term for term in (*chain, view.source, squares.source, *centred) if term]
+    return []
+
+
+def _in_blocks(layers: dict[Term, Layer], users: dict[Term | None, list[Term]]) -> list[Layer]:
+    """A block is an attention, the feed-forward part after it, and a norm before or after each."""
+    terms, ordered = list(layers), list(layers.values())
+    kinds = [layer.kind for layer in ordered]
+    starts = [place for place, kind in enumerate(kinds) if kind == "attention"]
+    for block, start in enumerate(starts, 1):
+        before = start > 0 and kinds[start - 1] == "norm" and not ordered[start - 1].block
+        # A norm that the residual connection bypasses belongs to the attention.
+        pre_norm = before and not any(
+            isinstance(user.operation, ir.Add) for user in users[terms[start - 1]]
+        )
+        last = start
+        for kind in ("norm", "feed-forward") if pre_norm else ("norm", "feed-forward", "norm"):
+            last += kinds[last + 1 : last + 2] == [kind]
+        last -= pre_norm and kinds[last] == "norm"
+        for place in range(start - pre_norm, last + 1):
+            ordered[place] = replace(ordered[place], block=block)
+    return ordered
+
+
 def outline(output: View) -> tuple[Layer, ...]:
     """The layers before `output`. Heads that read the same tensors count as one attention."""
     terms = list(ancestors(output))
@@ -104,6 +146,9 @@ def outline(output: View) -> tuple[Layer, ...]:
             blocks[read].append(term)
             after = [user for user in users[term] if isinstance(user.operation, ir.Dense)]
             layers.update(dict.fromkeys([*projections, *after]))
+        elif isinstance(term.operation, ir.Product) and (inner := _spread(term)):
+            layers.update(dict.fromkeys(inner))
+            layers[term] = Layer("norm", "norm, in single operations")
         elif blocks and isinstance(term.operation, ir.Dense) and (inner := _feed_forward(term)):
             names = [
                 layer.text for t in inner if (layer := layers[t]) and layer.kind == "activation"
@@ -116,4 +161,9 @@ def outline(output: View) -> tuple[Layer, ...]:
         layers[parts[-1]] = Layer(
             "attention", f"attention with {heads} head{'s' * (heads > 1)}", heads
         )
-    return tuple(layer for layer in layers.values() if layer)
+    cells = [term for term in terms if term.operator in recurrent.table]
+    layers.update(dict.fromkeys(cells))
+    for term in {term.origin: term for term in cells}.values():
+        layers[term] = Layer("recurrent", f"{term.operator}, unrolled")
+    shown = {term: layer for term, layer in layers.items() if layer}
+    return tuple(_in_blocks(shown, users))

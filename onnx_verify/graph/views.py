@@ -27,16 +27,18 @@ class Term:
     """An IR operation applied to views. The perturbed input is the term with no operation.
 
     Attributes:
+        origin, operator: The node that it came from, as messages name it, and that node's kind.
         heads: For attention, the number of heads that the model has.
-        faithful: False if rounding makes the runtime compute something else here.
+        row_mask: For a softmax, the largest mask on a whole row. It rounds the runtime's scores.
     """
 
     operation: ir.Operation | None
     inputs: tuple["View", ...]
     shape: Shape
     origin: str = ""
+    operator: str = ""
     heads: int = 0
-    faithful: bool = True
+    row_mask: float = 0.0
     users: list["Term"] = field(default_factory=list, repr=False)
 
     def view(self) -> "View":

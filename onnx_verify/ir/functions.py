@@ -53,7 +53,9 @@ def _sigmoid(x: Array) -> Any:
 
 
 def _normal_cdf(x: Array) -> Any:
-    return (1 + _erf(x * math.sqrt(0.5))) / 2
+    from scipy.special import ndtr
+
+    return ndtr(x)
 
 
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
@@ -133,6 +135,14 @@ HARD_SWISH = Function(
 )
 SIN = Function("sin", np.sin, np.cos, _at_most(1), bends=(0, math.pi), period=2 * math.pi)
 ATAN = Function("atan", np.arctan, lambda x: 1 / (1 + x * x), _at_most(0.65), bends=(0,))
+ASIN = Function(
+    "asin",
+    np.arcsin,
+    lambda x: (1 - x * x) ** -0.5,
+    lambda low, high: (1 - np.maximum(low * low, high * high)) ** -1.5,
+    bends=(0,),
+    defined=lambda low, high: (low >= -1) & (high <= 1),
+)
 ASINH = Function("asinh", np.arcsinh, lambda x: 1 / np.hypot(1, x), _at_most(0.385), bends=(0,))
 
 

@@ -9,10 +9,8 @@ import onnx
 from onnx import helper
 
 from onnx_verify.arrays import Array
-from onnx_verify.errors import InputError, SoundnessAlarm
 from onnx_verify.graph import Model, Network
 from onnx_verify.graph.runtime import Session, declare
-from onnx_verify.reference.rounding import rounding_tolerance
 
 _SESSIONS_KEPT = 8
 
@@ -45,7 +43,8 @@ def _opened(model: Model, inner: Mapping[str, Array], outputs: Iterable[str]) ->
         node.output[:] = [f"{name}/computed" if name in inner else name for name in node.output]
     for name, like in inner.items():
         kept, given = _switched(name)
-        proto.graph.input.extend([declare(kept, like.dtype, ()), declare(given, like.dtype)])
+        proto.graph.input.append(declare(kept, like.dtype, ()))
+        proto.graph.input.append(declare(given, like.dtype, [None] * like.ndim))
         proto.graph.node.append(
             helper.make_node("Mul", [f"{name}/computed", kept], [f"{name}/own"])
         )
@@ -83,30 +82,13 @@ class Reference:
         """The whole model on real inputs. Those that are left out keep their values."""
         inputs = {**self._feed, **self._typed(feed)}
         for name, like in self._inner.items():
-            switch = np.ones((), like.dtype), np.zeros((), like.dtype)
+            switch = np.ones((), like.dtype), np.zeros((1,) * like.ndim, like.dtype)
             inputs.update(zip(_switched(name), switch, strict=True))
         return self._run(inputs, tensors)
 
     def outputs(self, points: Array) -> Array:
         """What `network.graph.evaluate` should give for a batch of points."""
         return np.array([self.run(point).outputs for point in points])
-
-    def check_centre(self) -> float:
-        """The largest difference from the IR on the feed. More than rounding raises an alarm."""
-        expected, graph = self.run_feed({}).outputs, self._network.graph
-        if not np.isfinite(expected).all():
-            raise InputError("the model's output on this input is NaN or infinite in onnxruntime")
-        values = graph.trace(self._network.centre[None])
-        difference = np.abs(values[-1][0] - expected)
-        last_digits = 8 * self._network.rounding * np.abs(expected).max()
-        if not (difference <= last_digits).all():
-            tolerance = rounding_tolerance(graph, self._network.centre, self._network.rounding)
-            if not (difference <= last_digits + tolerance).all():
-                raise SoundnessAlarm(
-                    f"the model was not read as onnxruntime runs it: an output differs by "
-                    f"{difference.max():.3g}, and rounding explains {tolerance.max():.3g}"
-                )
-        return float(difference.max())
 
     def _typed(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         inputs = (info for info in self._model.inputs if info.name in feed)

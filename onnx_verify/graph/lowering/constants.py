@@ -25,7 +25,7 @@ def _entrywise(function: Any) -> Lowering:
     return fold
 
 
-_UFUNCS = {
+ENTRYWISE = {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,
@@ -44,8 +44,9 @@ _UFUNCS = {
     "Or": np.logical_or,
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
+    "Xor": np.logical_xor,
 }
-table.update({kind: _entrywise(function) for kind, function in _UFUNCS.items()})
+table.update({kind: _entrywise(function) for kind, function in ENTRYWISE.items()})
 
 
 @table("Div")

@@ -63,6 +63,18 @@ def arg_max(node: Step, x: View) -> Decision:
     return Decision(scores, np.arange(x.shape[axis]), node)
 
 
+@table("TopK")
+def top(node: Step, x: View, count: Any = None) -> tuple[Tensor, Decision]:
+    if (node.get("k") if count is None else count.item()) != 1:
+        raise Unsupported("it ranks several entries; k = 1 works, and so do the scores themselves")
+    axis = np.lib.array_utils.normalize_axis_index(node.get("axis", -1), x.ndim)
+    sign = 1 if node.get("largest", 1) else -1
+    best = algebra.multiply(algebra.along(x.times(sign), [axis], algebra.max_rows), sign)
+    return best, Decision(
+        x[..., None].swapaxes(axis, -1).times(sign), np.arange(x.shape[axis]), node
+    )
+
+
 def _above(node: Step, a: Tensor, b: Tensor) -> Decision:
     a, b = algebra.broadcast(a, b.shape), algebra.broadcast(b, a.shape)
     scores, lead = as_view(algebra.stack([b, a], -1)), as_view(algebra.subtract(a, b))
@@ -85,9 +97,19 @@ def binarise(node: Step, x: Tensor) -> Decision:
     return _above(node, x, threshold).relabelled(np.array([0, 1], np.float32))
 
 
+@table("Round")
+def round_probability(node: Step, x: View) -> Decision:
+    plain = patterns.is_multiple(x) and (x.scale == 1).all()
+    if not plain or patterns.function_of(x) is not functions.SIGMOID:
+        raise Unsupported(
+            "its result jumps as the input moves; only a final sigmoid can be rounded"
+        )
+    return _above(node, x, np.array(0.5)).relabelled(np.array([0, 1], np.float32))
+
+
 def _choose(condition: Decision, a: Tensor, b: Tensor) -> Tensor | None:
     """`Where(condition, a, b)`, if `a` and `b` meet where the condition changes."""
-    if condition.lead is None or condition.labels[0] == condition.labels[1]:
+    if condition.lead is None or bool(condition.labels[0]) == bool(condition.labels[1]):
         return None
     a, b = (a, b) if condition.labels[1] else (b, a)
     gap = as_view(algebra.subtract(a, b)).broadcast(condition.shape)
@@ -115,7 +137,7 @@ def _long_softplus(lead: View, a: View, b: View) -> View | None:
 
 _RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 # Operators that map each label to another, and which of their inputs holds the labels.
-_RELABELLINGS = {
+RELABELLINGS = {
     "Cast": 0,
     "Gather": 1,
     "Not": 0,
@@ -136,11 +158,14 @@ def after_decision(node: Step, inputs: list[Any], fold: Callable[[list[Any]], Ar
         shape = fold([np.broadcast_to(0, decision.shape), *inputs[1:]]).shape
         lead = decision.lead and decision.lead.reshape(shape)
         result = replace(decision, scores=decision.scores.reshape((*shape, -1)), lead=lead)
-    elif _RELABELLINGS.get(node.kind) == place and constant:
+    elif RELABELLINGS.get(node.kind) == place and constant:
         labels = fold([decision.labels if x is decision else x for x in inputs]).reshape(-1)
         result = decision.relabelled(labels) if labels.size == decision.labels.size else None
     elif node.kind == "Where" and not any(isinstance(x, Decision) for x in inputs[1:]):
         result = _choose(decision, *inputs[1:])
+    elif node.kind == "Mul" and decision.lead and isinstance(x := inputs[1 - place], View):
+        off, on = map(x.times, decision.labels)
+        result = _choose(decision.relabelled(np.array([False, True])), on, off)
     if result is None:
         raise Unsupported(
             f"it reads the result of {decision.origin}, which jumps as the input moves; "

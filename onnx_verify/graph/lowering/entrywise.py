@@ -1,25 +1,27 @@
 """Arithmetic and activations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from onnx_verify import ir
 from onnx_verify.graph import algebra
 from onnx_verify.graph.algebra import add, apply, multiply, relu, subtract
 from onnx_verify.graph.lowering.table import Lowering, Table
-from onnx_verify.graph.steps import Step
+from onnx_verify.graph.steps import FLOAT_TYPES, Step
 from onnx_verify.graph.views import Tensor, Unsupported, View, compact
 from onnx_verify.ir import functions
 
 table = Table()
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+Activation = Callable[[Tensor], Tensor]
+
 _FUNCTIONS = {
+    "Asin": functions.ASIN,
     "Asinh": functions.ASINH,
     "Atan": functions.ATAN,
     "Erf": functions.ERF,
@@ -62,7 +64,7 @@ table.update({kind: _folding(combine) for kind, combine in _BINARY.items()})
 
 @table("Cast")
 def cast(node: Step, x: Tensor) -> Tensor:
-    if node.attributes["to"] not in _FLOATS:
+    if node.attributes["to"] not in FLOAT_TYPES:
         raise Unsupported("it rounds to a coarse type; use a model that computes in floats")
     return x
 
@@ -104,6 +106,31 @@ def cosine(node: Step, x: Tensor) -> Tensor:
     return apply(functions.SIN, add(x, math.pi / 2))
 
 
+@table("Tan")
+def tangent(node: Step, x: Tensor) -> Tensor:
+    return algebra.divide(apply(functions.SIN, x), cosine(node, x))
+
+
+@table("Acos")
+def inverse_cosine(node: Step, x: Tensor) -> Tensor:
+    return subtract(math.pi / 2, apply(functions.ASIN, x))
+
+
+@table("Acosh")
+def inverse_cosh(node: Step, x: Tensor) -> Tensor:
+    return apply(functions.LOG, add(x, apply(functions.SQRT, add(algebra.power(x, 2), -1.0))))
+
+
+@table("Expm1")
+def exp_minus_one(node: Step, x: Tensor) -> Tensor:
+    return add(apply(functions.EXP, x), -1.0)
+
+
+@table("Log1p")
+def log_one_plus(node: Step, x: Tensor) -> Tensor:
+    return apply(functions.LOG, add(x, 1.0))
+
+
 @table("Sinh", "Cosh")
 def hyperbolic(node: Step, x: Tensor) -> Tensor:
     mirrored = multiply(apply(functions.EXP, multiply(x, -1.0)), 1 if node.kind == "Cosh" else -1)
@@ -123,7 +150,7 @@ def clip(node: Step, x: Tensor, low: Any = None, high: Any = None) -> Tensor:
         if value is None or isinstance(value, View):
             return value
         # Exporters write the largest float32 for a side that is open.
-        return None if np.all(np.abs(value) >= np.finfo(np.float32).max) else value
+        return None if np.all(value >= algebra.LARGEST) and name == "max" else value
 
     return algebra.clip(x, limit(low, "min"), limit(high, "max"))
 
@@ -201,3 +228,29 @@ def fast_gelu(node: Step, x: Tensor, bias: Tensor | None = None) -> Tensor:
 def swish(node: Step, x: Tensor) -> Tensor:
     alpha = node.get("alpha", 1.0 if node.kind == "Swish" else np.float32(1.702))
     return multiply(x, apply(functions.SIGMOID, multiply(x, alpha)))
+
+
+@table("Affine")
+def line(node: Step, x: Tensor) -> Tensor:
+    return add(multiply(x, node.get("alpha", 1.0)), node.get("beta", 0.0))
+
+
+@table("ScaledTanh", "ParametricSoftplus")
+def stretched(node: Step, x: Tensor) -> Tensor:
+    function = functions.TANH if node.kind == "ScaledTanh" else functions.SOFTPLUS
+    return multiply(apply(function, multiply(x, node.attributes["beta"])), node.attributes["alpha"])
+
+
+def parameters_of(kind: str) -> tuple[str, ...]:
+    """The settings that an activation takes where another operator names it."""
+    if kind.lower() in ("affine", "hardsigmoid", "scaledtanh"):
+        return "alpha", "beta"
+    return ("alpha",) if kind.lower() in ("elu", "leakyrelu", "thresholdedrelu") else ()
+
+
+def activation(node: Step, name: str, settings: Mapping[str, float]) -> Activation:
+    """An activation that `node` names in an attribute, in any case."""
+    kind = next((kind for kind in table if kind.lower() == name.lower()), None)
+    if kind is None:
+        raise Unsupported(f"its activation {name!r} is unknown; use a standard one")
+    return lambda x: table[kind](replace(node, kind=kind, attributes=settings), x)

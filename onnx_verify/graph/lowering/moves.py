@@ -149,6 +149,13 @@ def sequence_insert(node: Step, parts: list[Tensor], x: Tensor, at: Any = None) 
     return [*parts[:at], x, *parts[at:]]
 
 
+@table("SequenceErase")
+def sequence_erase(node: Step, parts: list[Tensor], at: Any = None) -> list[Tensor]:
+    kept = list(parts)
+    del kept[-1 if at is None else at.item()]
+    return kept
+
+
 @table("ConcatFromSequence")
 def concat_from_sequence(node: Step, parts: list[Tensor]) -> Tensor:
     join = algebra.stack if node.get("new_axis") else algebra.concatenate

@@ -31,7 +31,11 @@ def matrix_product(node: Step, a: Tensor, b: Tensor) -> Tensor:
 @table("Gemm")
 def gemm(node: Step, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     product = matrix_product(node, a, b)
-    return product if c is None else algebra.add(product, multiply(c, node.get("beta", 1.0)))
+    return (
+        product
+        if c is None or not node.get("beta", 1.0)
+        else algebra.add(product, multiply(c, node.get("beta", 1.0)))
+    )
 
 
 def _labels(term: str, rank: int) -> list[str]:

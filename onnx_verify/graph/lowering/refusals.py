@@ -1,15 +1,14 @@
 """Why an operator is not supported, and what would work instead."""
 
+from onnx_verify.graph.steps import Step
+
+_QUANTISED = ("Quantiz", "Integer", "QLinear", "QAttention", "QEmbed", "QGemm", "QOrdered", "NBits")
 _INSTEAD = {
     "quantised arithmetic rounds its values; use the float model that it was quantised from": (
-        "Quantiz",
-        "Integer",
-        "QLinear",
-        "QAttention",
-        "QGemm",
-        "QOrdered",
-        "NBits",
+        _QUANTISED
     ),
+    "kernel machines have no enclosure; use a linear or neural model": ("SVM",),
+    "its layout is for one processor; save the optimised model at the extended level": ("nchwc",),
     "trees are step functions; use a linear or neural model": ("TreeEnsemble",),
     "it is random; export the model in evaluation mode": ("Random", "Bernoulli", "Multinomial"),
     "its result jumps as the input moves; use a continuous operator such as Tanh or Softmax": (
@@ -20,9 +19,7 @@ _INSTEAD = {
         "Mod",
         "NonZero",
         "OneHot",
-        "Round",
         "Sign",
-        "TopK",
         "Unique",
     ),
 }
@@ -38,5 +35,13 @@ def refusal(kind: str) -> str:
     )
 
 
+def problem(step: Step, reason: object) -> str:
+    return f"{step} is not supported: {reason}"
+
+
 def is_random(kind: str) -> bool:
     return kind.startswith(("Random", "Bernoulli", "Multinomial"))
+
+
+def is_quantised(kind: str) -> bool:
+    return any(part in kind for part in _QUANTISED)

@@ -1,6 +1,7 @@
 """Reductions, softmax and normalisations."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -60,6 +61,18 @@ def cumulative_sum(node: Step, x: Tensor, axis: Any) -> Tensor:
     earlier = np.tri(length, k=-node.get("exclusive", 0))
     weight = earlier if node.get("reverse") else earlier.T
     return along(x, [axis.item()], lambda rows: algebra.matmul(rows, weight))
+
+
+@table("CumProd")
+def cumulative_product(node: Step, x: Tensor, axis: Any) -> Tensor:
+    def running(rows: Tensor) -> Tensor:
+        order = slice(None, None, -1 if node.get("reverse") else 1)
+        factors = [rows[..., i] for i in range(rows.shape[-1])][order]
+        if node.get("exclusive"):
+            factors = [np.ones(rows.shape[:-1]), *factors[:-1]]
+        return algebra.stack(list(accumulate(factors, multiply))[order], -1)
+
+    return along(x, [axis.item()], running)
 
 
 def _from_axis(x: Tensor, axis: int) -> range:
@@ -129,9 +142,9 @@ def mean_variance_norm(node: Step, x: Tensor) -> Tensor:
     def rows(values: Tensor) -> Tensor:
         centred = algebra.centre(values)
         deviation = apply(functions.SQRT, algebra.mean_rows(power(centred, 2)))
-        return algebra.divide(centred, add(deviation, 1e-9))
+        return algebra.divide(centred, add(deviation, node.get("epsilon", 1e-9)))
 
-    return along(x, node.get("axes", [0, 2, 3]), rows)
+    return along(x, node.get("axes", [0, 2, 3]) or range(x.ndim), rows)
 
 
 def unit_rows(x: Tensor, p: int) -> Tensor:

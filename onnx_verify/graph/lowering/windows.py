@@ -57,7 +57,7 @@ class _Windows:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
     def positions(self, x: Tensor, ceil: bool = False) -> Array:
-        """`[images, channels, *space, window]`: the flat positions in `x` that each window holds."""
+        """`[images, channels, *space, window]`: the flat positions in `x` of each window."""
         overhang, padded = [], []
         for n, pad, span, stride in zip(
             x.shape[2:], self.pads, self.spans, self.strides, strict=True
