@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from onnx_verify.api.classifier import Classifier, load
     from onnx_verify.api.inspection import inspect
     from onnx_verify.api.properties import verify
+    from onnx_verify.api.shield import Shield
+    from onnx_verify.api.words import synonyms
     from onnx_verify.crosscheck import Crosscheck
     from onnx_verify.enclose.matrix_polynomial import enclose_activation, enclose_softmax
     from onnx_verify.errors import (
@@ -36,6 +38,7 @@ __all__ = [
     "Options",
     "RadiusResult",
     "Result",
+    "Shield",
     "SoundnessAlarm",
     "SynonymResult",
     "UnsupportedModelError",
@@ -47,6 +50,7 @@ __all__ = [
     "radius",
     "read_cases",
     "robust",
+    "synonyms",
     "verify",
 ]
 
@@ -56,6 +60,8 @@ _HOMES = {
     "api.classifier": ("Classifier", "load"),
     "api.inspection": ("inspect",),
     "api.properties": ("verify",),
+    "api.shield": ("Shield",),
+    "api.words": ("synonyms",),
     "crosscheck": ("Crosscheck",),
     "enclose.matrix_polynomial": ("enclose_activation", "enclose_softmax"),
     "errors": ("InputError", "OnnxVerifyError", "SoundnessAlarm", "UnsupportedModelError"),

@@ -85,7 +85,7 @@ def _from_folder(folder: Path, name: str, tokenizer: StrPath | None) -> Classifi
     return Classifier(
         model,
         name,
-        path and Tokenizer(path, longest if isinstance(longest, int) and longest > 0 else None),
+        Tokenizer(path, longest if isinstance(longest, int) else None) if path else None,
         {key: str(value) for key, value in names.items()} if isinstance(names, dict) else {},
         _numbers(pictures, "image_mean", folder) if normalises else None,
         _numbers(pictures, "image_std", folder) if normalises else None,

@@ -7,6 +7,7 @@ from itertools import groupby
 from onnx_verify.api.classifier import Classifier, StrPath, load
 from onnx_verify.api.samples import Input, as_case, sample_of
 from onnx_verify.api.subject import class_names
+from onnx_verify.arrays import Array
 from onnx_verify.crosscheck import check_centre
 from onnx_verify.errors import InputError, UnsupportedModelError
 from onnx_verify.graph import Layer, Network, TensorInfo, specialise
@@ -63,7 +64,7 @@ def inspect(
 
 
 def _as_for_verify(
-    classifier: Classifier, feed: dict[str, object] | None, at: str | None, first: InputError
+    classifier: Classifier, feed: dict[str, Array] | None, at: str | None, first: InputError
 ) -> Network:
     """A model with several float inputs, or with no class scores, still takes a property."""
     inputs = classifier.model.inputs

@@ -1,5 +1,6 @@
 """A classifier fixed on one input, with the class that must hold."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,32 +38,14 @@ class Subject:
         predicted = self.reference.run_feed({}).answer
         assert predicted is not None  # `check_centre` refuses NaN
         self.predicted = predicted
-        self.label = predicted if label is None else self._index(label)
+        self.label = predicted if label is None else class_index(label, self.classes, network)
         self.condition = Condition.class_changes(self.label, len(self.classes))
-
-    def _index(self, label: int | str) -> int:
-        """A number is an index, unless the model itself answers with other numbers."""
-        text, count = str(label).strip(), len(self.classes)
-        own_numbers = all(isinstance(each, int) for each in self.network.labels or [None])
-        indices = [] if own_numbers else [*map(str, range(count))]
-        if text in indices and text not in (self.network.labels or ()):
-            return int(text)
-        for same in (str, str.lower):
-            if same(text) in (names := [*map(same, self.classes)]):
-                return names.index(same(text))
-        named = ", ".join(self.classes[:12]) + (", ..." if count > 12 else "")
-        if own_numbers:
-            raise InputError(f"the label {text} is none of the model's classes, {named}")
-        names_too = "" if self.classes[0] == "0" else f" ({named})"
-        raise InputError(
-            f"the label {text} is out of range: the classes are 0 to {count - 1}{names_too}"
-        )
 
     @property
     def ids(self) -> Array | None:
         """The token id of each row of the perturbed tensor, if that is the word embeddings."""
         lookup = self.network.lookup
-        return lookup and self.network.feed[lookup.ids].ravel().astype(np.int64)
+        return self.network.feed[lookup.ids].ravel().astype(np.int64) if lookup else None
 
     def confirm(self, region: Searchable, point: Array) -> Array | None:
         """The point, in the model's type and in the region, if the file gives it another class."""
@@ -98,3 +81,23 @@ def class_names(classifier: Classifier, network: Network) -> tuple[str, ...]:
         return tuple(map(str, network.labels))
     names = classifier.class_names if len(classifier.class_names) == count else {}
     return tuple(names.get(str(index), str(index)) for index in range(count))
+
+
+def class_index(label: int | str, classes: Sequence[str], network: Network) -> int:
+    """A number is an index, unless the model itself answers with other numbers."""
+    text, count = str(label).strip(), len(classes)
+    own_numbers = all(isinstance(each, int) for each in network.labels or [None])
+    indices = [*map(str, range(count))]
+    if not own_numbers and text in indices and text not in (network.labels or ()):
+        return int(text)
+    if text in classes:
+        return classes.index(text)
+    if text.lower() in (lower := [name.lower() for name in classes]):
+        return lower.index(text.lower())
+    named = ", ".join(classes[:12]) + (", ..." if count > 12 else "")
+    if own_numbers:
+        raise InputError(f"the label {text} is out of range: the model's labels are {named}")
+    names_too = "" if list(classes) == indices else f" ({named})"
+    raise InputError(
+        f"the label {text} is out of range: the classes are 0 to {count - 1}{names_too}"
+    )

@@ -1,5 +1,6 @@
 """The commands, and the exit status of each kind of error."""
 
+import gc
 import os
 import sys
 import threading
@@ -49,6 +50,7 @@ for _command in (
     verbs.verify,
     verbs.robust,
     verbs.radius,
+    verbs.synonyms,
     checks.inspect,
     checks.crosscheck,
     batch.batch,
@@ -81,4 +83,5 @@ def run(arguments: Sequence[str] | None, started: float) -> NoReturn:
     status = _status(arguments, started)
     if any(thread.name == WORKER for thread in threading.enumerate()):
         os._exit(status)  # An orderly exit would wait for the threads of the query left behind.
+    gc.freeze()  # The last collection would only delay the exit.
     sys.exit(status)

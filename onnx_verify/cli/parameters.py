@@ -148,7 +148,9 @@ class Ball:
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of each dataclass parameter as options of the command itself."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+    }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)

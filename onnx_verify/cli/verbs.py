@@ -15,17 +15,20 @@ from onnx_verify.cli.parameters import (
     Common,
     Eps,
     Json,
+    Label,
     Model,
     Report,
     RequireVerified,
     Source,
+    Text,
+    Tokenizer,
     option,
 )
 from onnx_verify.cli.session import Job, Session
 from onnx_verify.errors import InputError
 
 if TYPE_CHECKING:
-    from onnx_verify import Case, Classifier, Options, RadiusResult, Result
+    from onnx_verify import Case, Classifier, Options, RadiusResult, Result, SynonymResult
 
 
 def _timed_out(options: "Options", case_id: int | str | None, reason: str) -> "Result":
@@ -110,7 +113,7 @@ def robust(
     else:
         classifier()
         results = session.many([*map(job, cases)], lines.brief)
-        lines.say(*lines.summary(results, _labelled(cases, ball)), aside=as_json)
+        lines.say(*lines.summary(results, _labelled(cases, ball.label)), aside=as_json)
     session.close(model, results, check, require_verified and _unproved(results))
 
 
@@ -167,9 +170,74 @@ def radius(
     else:
         classifier()
         results = session.many([*map(job, cases)], lines.brief_radius)
-        lines.say(*lines.summary(results, _labelled(cases, ball)), aside=as_json)
+        lines.say(*lines.summary(results, _labelled(cases, ball.label)), aside=as_json)
     unproved = any(result.radius == 0 for result in results)
     session.close(model, results, check, require_verified and unproved)
+
+
+def synonyms(
+    context: Context,
+    model: Model,
+    text: Text = None,
+    tokenizer: Tokenizer = None,
+    cases_file: Annotated[
+        Path | None, option("FILE", "Many sentences: .jsonl or .csv.", "--cases")
+    ] = None,
+    lists_file: Annotated[
+        Path | None, option("FILE", 'JSON like {"film": ["movie", "picture"]}.', "--synonyms")
+    ] = None,
+    neighbours: Annotated[
+        int | None, option("K", "Let each word become its K nearest in the embedding table.")
+    ] = None,
+    max_swaps: Annotated[
+        int | None, option("K", "The most words that change at once.  [default: all]")
+    ] = None,
+    label: Label = None,
+    *,
+    common: Common,
+    report: Report = None,
+    as_json: Json = False,
+    require_verified: RequireVerified = False,
+) -> None:
+    """Does the class hold for every combination of synonyms?"""
+    session = Session(common.options(), context.obj, as_json, report)
+    if (text is None) == (cases_file is None):
+        raise InputError("give either --text T or --cases FILE")
+    source = Source(None, text, tokenizer, cases_file)
+    classifier, cases = _loader(model, source), source.read()
+
+    from onnx_verify.spec.synonyms import read_word_lists
+
+    lists = read_word_lists(lists_file) if lists_file else None
+
+    def job(case: "Case") -> Job["SynonymResult"]:
+        def ask(options: "Options", progress: Callable[[str], None]) -> "SynonymResult":
+            return onnx_verify.synonyms(
+                classifier(),
+                case,
+                synonyms=lists,
+                neighbours=neighbours,
+                max_swaps=max_swaps,
+                label=label,
+                options=options,
+                progress=progress,
+            )
+
+        def overrun(reason: str) -> "SynonymResult":
+            method = session.options.method
+            return onnx_verify.SynonymResult(
+                id=case.id, verdict="timeout", method=method, reason=reason, sentences=0
+            )
+
+        return Job(f"case {case.id}", ask, overrun)
+
+    if cases_file is None:
+        results = [session.one(job(cases[0]), lines.result_lines)]
+    else:
+        classifier()
+        results = session.many([*map(job, cases)], lines.brief)
+        lines.say(*lines.summary(results, _labelled(cases, label)), aside=as_json)
+    session.close(model, results, None, require_verified and _unproved(results))
 
 
 def _loader(model: str, source: Source) -> Callable[[], "Classifier"]:
@@ -177,8 +245,8 @@ def _loader(model: str, source: Source) -> Callable[[], "Classifier"]:
     return cache(lambda: onnx_verify.load(model, source.tokenizer))
 
 
-def _labelled(cases: Sequence["Case"], ball: Ball) -> bool:
-    return ball.label is not None or all(case.label is not None for case in cases)
+def _labelled(cases: Sequence["Case"], label: str | None) -> bool:
+    return label is not None or all(case.label is not None for case in cases)
 
 
 def _ball_check(

@@ -54,7 +54,7 @@ def _attack_each(count: int, query_at: Callable[[int], Query], options: Options)
         for index in range(count):
             options.check_deadline()
             query = query_at(index)
-            assert isinstance(query.region, Searchable)
+            assert isinstance(query.region, Searchable) and query.confirm is not None
             graph, formula = margin_graph(query.graph, query.condition), query.condition.formula
             found = attack(graph, query.region, formula, options, query.confirm, effort=0)
             if found.counterexample is not None:

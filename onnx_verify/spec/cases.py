@@ -68,12 +68,14 @@ def _table_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     text = read_text(path)
     header = text.lstrip().partition("\n")[0]
     separator = max(",;\t", key=header.count)
-    quoting = (
-        csv.QUOTE_NONE if format_of(path) == ".tsv" and '"' not in header else csv.QUOTE_MINIMAL
-    )
+    unquoted = format_of(path) == ".tsv" and '"' not in header
     lines = io.StringIO(text, newline=None)
     reader = csv.reader(
-        lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
+        lines,
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
     )
     try:
         rows = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]

@@ -121,8 +121,13 @@ def _listed(word: str, lists: WordLists) -> list[str]:
     return [*lists.get(word, ()), *alike]
 
 
-def from_words(sentence: Sentence, lists: WordLists, tokenizer: Tokenizer) -> Substitutions:
-    """Each synonym is tokenised in its place in the sentence, as the model would get it."""
+def from_words(
+    sentence: Sentence, lists: WordLists, tokenizer: Tokenizer, more: WordLists | None = None
+) -> Substitutions:
+    """Each synonym is tokenised in its place in the sentence, as the model would get it.
+
+    `more` has further lists, for words exactly as the sentence spells them.
+    """
     text, slots = sentence.text, list[Slot]()
     left_out = [
         f"the list for {key!r}: only single words are replaced"
@@ -131,7 +136,7 @@ def from_words(sentence: Sentence, lists: WordLists, tokenizer: Tokenizer) -> Su
     ]
     for first, last in word_spans(text, lists):
         word, tokens = text[first:last], token_range(sentence, (first, last))
-        others = _listed(word, lists)
+        others = [*_listed(word, lists), *(more or {}).get(word, ())]
         if others and (not tokens or (slots and tokens.start < slots[-1].stop)):
             left_out.append(f"the list for {word!r}: the word has no token of its own")
             continue

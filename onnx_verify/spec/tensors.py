@@ -174,7 +174,7 @@ def channel_axis(shape: Sequence[int | None]) -> int | None:
 
 
 def _read_picture(path: Path, port: Port) -> Fitted:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     wanted = port.shape
     axis = channel_axis(wanted)
@@ -195,7 +195,7 @@ def _read_picture(path: Path, port: Port) -> Fitted:
                 "give a grey picture or a .npy file"
             )
         pixels = np.asarray(picture.convert(_CHANNEL_MODES[wanted[axis] or 1] if axis else "L"))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{path} is not a .npy, .npz or picture file") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the picture {path}: {error}") from None

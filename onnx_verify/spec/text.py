@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -80,7 +79,7 @@ class Tokenizer:
         return Sentence(tuple(encoding.ids), text, tuple(encoding.offsets))
 
     def token(self, token_id: int) -> str | None:
-        return cast(str | None, self._inner.id_to_token(token_id))
+        return self._inner.id_to_token(token_id)
 
     def word(self, token_id: int) -> str:
         """The token as it is written in a sentence."""

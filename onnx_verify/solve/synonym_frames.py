@@ -1,0 +1,95 @@
+"""A text model on the sentences of one synonym query, whatever their number of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_verify.arrays import Array
+from onnx_verify.crosscheck import check_centre
+from onnx_verify.errors import InputError, NoBound
+from onnx_verify.graph import Model, Network, check_substitutions, specialise
+from onnx_verify.options import Options
+from onnx_verify.reference import Reference, Run
+from onnx_verify.spec.regions import Box, Hull, Region
+from onnx_verify.spec.synonyms import Substitutions
+from onnx_verify.spec.text import TextInputs
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Sentences whose tokens line up, as inputs of one graph.
+
+    Attributes:
+        centre: The embeddings of one of the sentences, with a row for each token.
+        rows: For each slot, the rows that it fills.
+        vectors: For each slot, `[allowed choices, its rows, width]`.
+    """
+
+    network: Network
+    centre: Array
+    rows: tuple[range, ...]
+    vectors: tuple[Array, ...]
+
+    def region(self, boxed: bool) -> Region:
+        """The hull of each row's choices, or the box round it."""
+        choices = list(self.centre.reshape(-1, 1, self.centre.shape[-1]))
+        for rows, vectors in zip(self.rows, self.vectors, strict=True):
+            choices[rows.start : rows.stop] = vectors.swapaxes(0, 1)
+        hull = Hull(self.centre.shape, tuple(choices))
+        return Box(*hull.bounds()) if boxed or all(len(own) == 1 for own in choices) else hull
+
+
+class SentenceModel:
+    """Holds one network for each length, each compared with onnxruntime when it is made."""
+
+    def __init__(
+        self, model: Model, inputs: TextInputs, words: Substitutions, options: Options
+    ) -> None:
+        self.model, self.words, self._inputs, self._options = model, words, inputs, options
+        self._by_length: dict[int, tuple[Network, Reference]] = {}
+
+    def feed(self, pick: Sequence[int]) -> dict[str, Array]:
+        return self._inputs.single(self.words.ids(pick))
+
+    def run(self, pick: Sequence[int]) -> Run:
+        """The original file on one real sentence."""
+        ids = self.words.ids(pick)
+        feed = self._inputs.single(ids)
+        return self._specialised(len(ids), feed)[1].run_feed(feed)
+
+    def _specialised(self, length: int, feed: dict[str, Array]) -> tuple[Network, Reference]:
+        if length not in self._by_length:
+            network = specialise(self.model, feed)
+            check_centre(self.model, network, self._options)
+            threads = self._options.threads or 1
+            self._by_length[length] = network, Reference(self.model, network, threads=threads)
+        return self._by_length[length]
+
+    def lengths(self, allowed: Sequence[Array]) -> list[Array]:
+        """For each slot, the number of tokens of each allowed choice."""
+        pairs = zip(self.words.slots, allowed, strict=True)
+        return [np.array([len(slot.choices[choice]) for choice in own]) for slot, own in pairs]
+
+    def frame(self, allowed: Sequence[Array]) -> Frame:
+        """For choices of one length in each slot. Raises `NoBound` if no one graph serves them."""
+        ids = self.words.ids([int(own[0]) for own in allowed])
+        feed = self._inputs.single(ids)
+        network = self._specialised(len(ids), feed)[0]
+        flat = feed[self._inputs.ids_port.name].ravel()
+        choices = {position: [token] for position, token in enumerate(flat.tolist())}
+        shift, rows, tokens = self._inputs.start(len(ids)), [], []
+        for slot, own in zip(self.words.slots, allowed, strict=True):
+            tokens.append(np.array([slot.choices[choice] for choice in own], np.intp))
+            rows.append(range(slot.start + shift, slot.start + shift + tokens[-1].shape[1]))
+            choices.update(zip(rows[-1], tokens[-1].T.tolist(), strict=True))
+            shift += len(rows[-1]) - len(slot.choices[0])
+        try:
+            check_substitutions(self.model, network, choices)
+        except InputError as error:
+            raise NoBound(str(error)) from None
+        assert network.lookup is not None
+        table = network.lookup.table
+        centre = table[flat].astype(np.float64).reshape(network.centre.shape)
+        vectors = tuple(table[own].astype(np.float64) for own in tokens)
+        return Frame(network, centre, tuple(rows), vectors)
