@@ -3,23 +3,24 @@
 Neither check rests on our bounds, and the replay needs no operator that we can enclose.
 """
 
-from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from onnx_verify.api.properties import Instance
+from onnx_verify.api.running import running
 from onnx_verify.arrays import Array
 from onnx_verify.attack import attack
-from onnx_verify.errors import InputError
-from onnx_verify.graph import load_model, specialise
+from onnx_verify.errors import InputError, OutOfTime
+from onnx_verify.graph import load_model
 from onnx_verify.graph.runtime import Session
 from onnx_verify.options import Options
 from onnx_verify.solve import margin_graph
 from onnx_verify.spec import vnnlib
+from onnx_verify.spec.regions import Searchable
 
 Outcome = Literal["confirmed", "withstood", "rejected", "refuted", "unchecked"]
 
@@ -47,73 +48,72 @@ class Finding:
         return self.outcome in ("rejected", "refuted")
 
 
-class Audit:
-    """A model and a property, ready for claims about them."""
+def audit(model: Path, query: Path, witness: Path | None, options: Options) -> Finding:
+    """Checks a `sat` with its witness, or an `unsat` if there is none, within the time limit."""
+    try:
+        with running(options) as started:
+            if witness is None:
+                return _challenge(model, query, started)
+            return _replay(model, query, witness, started)
+    except OutOfTime as error:
+        return Finding("unchecked", str(error))
 
-    def __init__(self, model: Path, query: Path, options: Options) -> None:
-        self._options = options.started()
-        self._model = load_model(model)
-        read = vnnlib.read_property(query, self._options)
-        self._query, self._shapes = vnnlib.bind(read, self._model.inputs, self._model.outputs)
-        self._types = {port.name: port.dtype for port in self._model.inputs}
-        self._coarsest = min(self._types.values(), key=lambda dtype: dtype.itemsize)
-        self._session = Session(deepcopy(self._model.proto), self._model.weights, threads=1)
 
-    def replay(self, witness: Path) -> Finding:
-        x = vnnlib.read_witness(witness, self._query)
-        nearest: tuple[float, int] = np.inf, 0
-        for case in self._query.cases:
-            self._options.check_deadline()
-            scale = np.maximum(np.abs(x), 1)
-            outside = np.abs(x - case.box.project(x))
-            entry = int((outside / scale).argmax())
-            if outside[entry] > PRINTING_SLACK * scale[entry]:
-                nearest = min(nearest, (float(outside[entry]), entry))
-            elif self._violation(case, x) is None:
-                nearest = 0.0, entry
-            else:
-                moved = f"after moving it {outside.max():.2g} into the region"
-                return Finding("confirmed", moved if outside.any() else "")
-        if not nearest[0]:
-            return Finding("rejected", "the witness does not violate the property in onnxruntime")
-        return Finding(
-            "rejected", f"input {nearest[1]} of the witness is {nearest[0]:.3g} outside its bounds"
-        )
+def _replay(model: Path, query: Path, witness: Path, options: Options) -> Finding:
+    """Runs the witness of a `sat` in onnxruntime. The outputs that it lists are not trusted."""
+    file = _File(model, vnnlib.read_property(query, options))
+    given = vnnlib.read_witness(witness, file.query)
+    scale, misses = np.maximum(np.abs(given), 1), []
+    for case in file.query.cases:
+        options.check_deadline()
+        outside = np.abs(given - case.box.project(given))
+        entry = int((outside / scale).argmax())
+        if outside[entry] > PRINTING_SLACK * scale[entry]:
+            fault = f"input {entry} of the witness is {outside[entry]:.3g} outside its bounds"
+            misses.append((outside[entry], fault))
+            continue
+        x = case.box.snap(given, file.dtype)
+        assert x is not None
+        if np.isfinite(y := file.run(x)).all() and case.condition.violated(x, y):
+            moved = f"after moving it {outside.max():.2g} into the region"
+            return Finding("confirmed", moved if outside.any() else "")
+        misses.append((0, "the witness does not violate the property in onnxruntime"))
+    return Finding("rejected", min(misses)[1])
 
-    def attack(self) -> Finding:
-        """Every case gets the quick attack before any gets a longer one."""
-        cases = self._query.cases
-        feed = self._feed(cases[0].box.middle())
-        graph = specialise(self._model, feed, at=tuple(feed), scores=False).graph
-        vnnlib.check_output_size(self._query, graph.shape(graph.output)[0])
-        least = np.inf
-        for effort, number in product(_EFFORTS, range(len(cases))):
-            if effort and self._options.seconds_left() <= 0:
-                break
-            self._options.check_deadline()
-            case = cases[number]
-            margins, confirm = margin_graph(graph, case.condition), partial(self._violation, case)
-            found = attack(
-                margins, case.box, case.condition.formula, self._options, confirm, effort=effort
-            )
-            if (x := found.counterexample) is not None:
-                witness = vnnlib.format_witness(x, self._outputs(x))
-                return Finding("refuted", "onnxruntime confirms a counterexample", witness)
-            least = min(least, found.safety)
-        return Finding("withstood", f"the lowest margin reached is {least:.4g}")
 
-    def _violation(self, case: vnnlib.Case, point: Array) -> Array | None:
-        x = case.box.snap(point, self._coarsest)
-        return x if x is not None and case.condition.violated(x, self._outputs(x)) else None
+def _challenge(model: Path, query: Path, options: Options) -> Finding:
+    """Attacks an `unsat`. Every case gets the quick attack before any gets a longer one."""
+    instance, least = Instance(query, model, options), np.inf
+    for effort, number in product(_EFFORTS, range(len(instance.property.cases))):
+        if effort and options.seconds_left() <= 0:
+            break
+        options.check_deadline()
+        case = instance.query(number)
+        assert case.confirm and isinstance(case.region, Searchable)
+        margins, formula = margin_graph(case.graph, case.condition), case.condition.formula
+        found = attack(margins, case.region, formula, options, case.confirm, effort=effort)
+        if (x := found.counterexample) is not None:
+            witness = vnnlib.format_witness(x, instance.reference.run(x).outputs)
+            return Finding("refuted", "onnxruntime confirms a counterexample", witness)
+        least = min(least, found.safety)
+    return Finding("withstood", f"the lowest margin reached is {least:.4g}")
 
-    def _feed(self, x: Array) -> dict[str, Array]:
+
+class _File:
+    """A model in onnxruntime alone, from a property's flat input to the flat output."""
+
+    def __init__(self, path: Path, query: vnnlib.Property) -> None:
+        self._model = model = load_model(path)
+        self.query, self._shapes = vnnlib.bind(query, model.inputs, model.outputs)
+        self.dtype = min((port.dtype for port in model.inputs), key=lambda dtype: dtype.itemsize)
+        self._session = Session(model.proto, model.weights, threads=1)
+
+    def run(self, x: Array) -> Array:
         pieces = vnnlib.split_input(x, self._shapes)
-        return {name: piece.astype(self._types[name]) for name, piece in pieces.items()}
-
-    def _outputs(self, x: Array) -> Array:
-        values = self._session.run([port.name for port in self._model.outputs], self._feed(x))
-        if not all(isinstance(each, np.ndarray) and each.dtype.kind == "f" for each in values):
-            raise InputError(f"{self._model.path}: a property needs outputs that hold floats")
-        y = np.concatenate([each.ravel() for each in values])
-        vnnlib.check_output_size(self._query, len(y))
+        feed = {port.name: pieces[port.name].astype(port.dtype) for port in self._model.inputs}
+        values = self._session.run([port.name for port in self._model.outputs], feed)
+        if not all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in values):
+            raise InputError(f"{self._model.path}: a property needs outputs that hold numbers")
+        y = np.concatenate([each.ravel() for each in values], dtype=np.float64)
+        vnnlib.check_output_size(self.query, len(y))
         return y

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx_verify.batch.audit import Audit, Finding
+from onnx_verify.batch.audit import Finding, audit
 from onnx_verify.batch.instances import Instance, Key, read_instances, stored, witness_files
 from onnx_verify.batch.results import Row, read_rows, recorded_instances
-from onnx_verify.errors import InputError, OutOfTime
+from onnx_verify.errors import InputError
 from onnx_verify.options import Options
 
 
@@ -20,13 +20,13 @@ class Claim:
     instance: Instance | None
     witness: Path
 
-    def audit(self, options: Options) -> Finding:
+    def check(self, options: Options) -> Finding:
         if self.instance is None:
             return Finding("unchecked", "it matches no single instance of the list")
+        witness = self.witness if self.row.result == "sat" else None
         try:
-            audit = Audit(*self.instance.files(), options)
-            return audit.replay(self.witness) if self.row.result == "sat" else audit.attack()
-        except (InputError, OutOfTime) as error:
+            return audit(*self.instance.files(), witness, options)
+        except InputError as error:
             return Finding("unchecked", str(error))
 
 

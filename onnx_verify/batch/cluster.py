@@ -27,7 +27,7 @@ def run_on_cluster(
 ) -> Generator[tuple[Instance, Answer], None, None]:
     """The answers as they come. Dask gives the tasks of a lost worker to another."""
     try:
-        client = Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False)
+        client = Client(address, timeout=_PATIENCE_SECONDS)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
     with client:

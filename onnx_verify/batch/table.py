@@ -37,8 +37,9 @@ class Line:
     def seconds(self, column: str) -> float:
         text = self.text(column)
         # Semicolons come from places where a comma is the decimal mark and a point parts thousands.
-        marks = ",." if self.separator == ";" and column == "timeout" else ","
-        if re.fullmatch(rf"[1-9]\d?[{marks}]\d{{3}}", text):
+        # Only measured times are likely to have three decimals.
+        marks = "," if self.separator != ";" else ",." if column == "timeout" else ""
+        if re.fullmatch(r"[1-9]\d?[,.]\d{3}", text) and text[-4] in marks:
             raise InputError(f"{self.where}: {text} is ambiguous; write it as in 1800 or 1.8")
         plain = text.replace(",", ".")
         if re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", plain) and float(plain) < math.inf:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from typer import Exit
 
 from onnx_verify.cli.lines import counted, say
-from onnx_verify.errors import InputError, OutOfTime
+from onnx_verify.errors import InputError
 from onnx_verify.options import Options
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def audit_results(results: Path, instances: Path | None, options: Options, as_js
 
     findings = []
     for claim in read_claims(results, instances):
-        findings.append(claim.audit(options))
+        findings.append(claim.check(options))
         _show(claim.row.model, claim.row.property, claim.row.result, findings[-1], as_json)
     counts = Counter(finding.outcome for finding in findings)
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
@@ -34,16 +34,12 @@ def audit_results(results: Path, instances: Path | None, options: Options, as_js
 
 
 def audit_witness(model: Path, query: Path, witness: Path, options: Options, as_json: bool) -> None:
-    from onnx_verify.batch.audit import Audit, Finding
+    from onnx_verify.batch.audit import audit
     from onnx_verify.batch.instances import stored
     from onnx_verify.spec.vnnlib import read_claim
 
     claim = read_claim(witness)
-    try:
-        audit = Audit(stored(model), stored(query), options)
-        finding = audit.replay(witness) if claim == "sat" else audit.attack()
-    except OutOfTime as error:
-        finding = Finding("unchecked", str(error))
+    finding = audit(stored(model), stored(query), witness if claim == "sat" else None, options)
     _show(str(model), str(query), claim, finding, as_json)
     if finding.witness and not as_json:
         say(*finding.witness.splitlines())

@@ -67,7 +67,7 @@ def test_our_own_folder_knows_where_its_files_are(tmp_path):
     record = Record(tmp_path / "out", listed, {})
     record.add(listed[0], Answer("sat", witness=CORNER))
     record.add(listed[1], Answer("unsat"))
-    outcomes = [claim.audit(Options()).outcome for claim in read_claims(tmp_path / "out")]
+    outcomes = [claim.check(Options()).outcome for claim in read_claims(tmp_path / "out")]
     assert outcomes == ["confirmed", "withstood"]
 
 

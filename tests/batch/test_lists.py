@@ -119,6 +119,11 @@ def test_a_name_is_never_written_as_a_formula(tmp_path):
     assert Record(tmp_path, listed, {}).remaining() == []
 
 
+def test_results_saved_again_with_decimal_commas(tmp_path):
+    (tmp_path / "results.csv").write_bytes(b"toy;a.onnx;p.vnnlib;0,000;sat;1,731\r\n")
+    assert read_rows(tmp_path / "results.csv") == [Row("toy", "a.onnx", "p.vnnlib", "sat", 1.731)]
+
+
 def test_scoring(tmp_path):
     (tmp_path / "expected.csv").write_text(
         "onnx,vnnlib,verdict,solved_by,best_seconds\n"
