@@ -74,6 +74,8 @@ class Agreement:
             worst = int(column.argmax())
             for measure in (self._graph_noise, self._file_noise):
                 if column[worst] > self._noise[value] and (measure, worst) not in tried:
+                    if measure == self._file_noise and value == self._network.graph.output:
+                        self._refuse_erased_scores()
                     tried.add((measure, worst))
                     self._noise = np.fmax(self._noise, measure(self._points[worst]))
             if column[worst] > self._noise[value]:
@@ -88,6 +90,14 @@ class Agreement:
                 f"{mismatch:.3g}, and rounding explains {self._noise[-1]:.3g}"
             )
         return float(self.differences[:, -1].max())
+
+    def _refuse_erased_scores(self) -> None:
+        """This is rounding too, but of a kind that makes the file another function."""
+        if self._network.absorbing:
+            raise InputError(
+                f"{self._network.absorbing}: a row has every key masked, so rounding erases its "
+                "scores, and it reaches the output; mask with Where, or leave each row one key"
+            )
 
     def _run(self, point: Array | None) -> Run:
         names = list(self._names.values())

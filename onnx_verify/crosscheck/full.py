@@ -120,7 +120,9 @@ def _first_failure(graph: ir.Graph, trials: Sequence[_Trial]) -> tuple[str, Arra
     for value, kind in np.argwhere(faults.any(-1)):
         worst = faults[value, kind].argmax()
         name, operation = _describe(graph, value)
-        line = f"{name} ({operation}) {_FAULTS[kind].format(faults[value, kind, worst])}"
+        origin = graph.nodes[value - 1].origin if value else name
+        subject = f"{name} ({operation})" if origin == name else f"{name}, from {origin},"
+        line = f"{subject} {_FAULTS[kind].format(faults[value, kind, worst])}"
         return line, np.concatenate([trial.points for trial in trials])[worst]
     return "", None
 
