@@ -54,13 +54,14 @@ class Bracket:
 
     centre_margin: float
     high: float
+    precision: float = PRECISION
     low: float = 0.0
     seen: list[tuple[float, float]] = field(default_factory=list)  # log radius, log relative loss
     widths: list[float] = field(default_factory=list)
 
     @property
     def is_closed(self) -> bool:
-        return self.high <= self.low * (1 + PRECISION)
+        return self.high <= self.low * (1 + self.precision)
 
     def record(self, radius: float, bound: float) -> None:
         self.low, self.high = (radius, self.high) if bound > 0 else (self.low, radius)
@@ -80,22 +81,24 @@ class Bracket:
         return math.exp(x - y / power)
 
     def next_radius(self) -> float:
-        guess = self._crossing()
+        guess, step = self._crossing(), 1 + 0.99 * self.precision
         if self.low == 0:
             shrink = 2.0 ** len(self.widths)
             return (
-                min(max(guess, self.high / 4 / shrink), self.high / (1 + shrink / 400))
+                min(
+                    max(guess, self.high / 4 / shrink),
+                    self.high / (1 + shrink * self.precision / 4),
+                )
                 if guess < self.high
                 else self.high / shrink / 1.5
             )
         if self.high == math.inf:
-            return max(guess, 1.009 * self.low) if self.low < guess < 8 * self.low else 8 * self.low
+            return max(guess, step * self.low) if self.low < guess < 8 * self.low else 8 * self.low
         stalled = len(self.widths) > 3 and self.widths[-1] > self.widths[-4] / 2
-        if stalled or not self.low / 1.01 < guess < self.high * 1.01:
+        if stalled or not self.low / step < guess < self.high * step:
             return math.sqrt(self.low * self.high)
         # Aim just short of the crossing, or at the probe that would close the bracket.
-        step = 1 + 0.99 * PRECISION
-        return max(self.low * step, min(guess / (1 + PRECISION / 3), self.high / step))
+        return max(self.low * step, min(guess / (1 + self.precision / 3), self.high / step))
 
 
 def search_radius(
@@ -105,15 +108,24 @@ def search_radius(
     confirm: Callable[[Searchable, Array], Array | None],
     options: Options,
     on_step: Callable[[Radii], None] | None = None,
+    *,
+    known: Radii | None = None,
+    guess: float | None = None,
+    precision: float = PRECISION,
 ) -> Radii:
-    """Finds both radii, the proved one to 1%. At the deadline it returns the best so far.
+    """Finds both radii, the proved one to `precision`. At the deadline it returns the best so far.
 
-    `confirm(ball, point)` snaps a point into the ball and replays it in onnxruntime.
+    `confirm(ball, point)` snaps a point into the ball and replays it in onnxruntime. With `known`
+    radii there is no attack, and the search goes on between them. `guess` is tried first.
     """
     options = replace(options.started(), effort=options.effort or "refine")
-    search = _Search(graph, neighbourhood, condition, confirm, options, on_step)
+    search = _Search(graph, neighbourhood, condition, confirm, options, on_step, precision)
     try:
-        search.run()
+        if known:
+            search.radii = replace(known)
+        else:
+            search.attack()
+        search.prove(guess)
     except OutOfTime as error:
         search.radii.timed_out, search.radii.reason = True, str(error)
     return search.radii
@@ -127,10 +139,11 @@ class _Search:
     confirm: Callable[[Searchable, Array], Array | None]
     options: Options
     on_step: Callable[[Radii], None] | None
+    precision: float
     radii: Radii = field(default_factory=Radii)
     promising: list[tuple[float, MarginBounds]] = field(default_factory=list)
 
-    def run(self) -> None:
+    def attack(self) -> None:
         margins, formula = margin_graph(self.graph, self.condition), self.condition.formula
         attack_options = self.options.within(_ATTACK_SHARE * self.options.seconds_left())
         broken = smallest_broken_radius(
@@ -139,11 +152,17 @@ class _Search:
         if broken:
             self.radii.broken, self.radii.point = broken.radius, broken.counterexample
         self._report()
+
+    def prove(self, guess: float | None) -> None:
+        margins, formula = margin_graph(self.graph, self.condition), self.condition.formula
         margin = float(formula.safety(margins.evaluate(self.neighbourhood.centre[None]))[0])
         if not margin > 0 or self.radii.broken == 0:
             return
-        bracket = Bracket(margin, self.radii.broken or math.inf)
-        self._narrow(bracket, 0.7 * (self.radii.broken or 1.0))
+        bracket = Bracket(margin, self.radii.broken or math.inf, self.precision, self.radii.proved)
+        guess = guess or 0.7 * (self.radii.broken or 1.0)
+        self._narrow(
+            bracket, guess if bracket.low < guess < bracket.high else bracket.next_radius()
+        )
         for radius, bounds in reversed(self.promising):
             if radius > self.radii.proved:
                 bounds.certify()
@@ -191,7 +210,7 @@ class _Search:
         """Halves the gap to the attack, giving each radius a third of the time that is left."""
         radii = self.radii
         high = radii.broken or 4 * radii.proved
-        while high > radii.proved * (1 + PRECISION) > 0:
+        while high > radii.proved * (1 + self.precision) > 0:
             self.options.check_deadline()
             radius = float(np.sqrt(radii.proved * high))
             ball = self.neighbourhood.ball(radius)
