@@ -257,7 +257,8 @@ def max_rows(x: Tensor) -> Tensor:
         # An entry of -inf never wins, so another entry of its row can take its place.
         masked, places = np.isneginf(x.full(x.offset)), positions_of(x)
         other = np.take_along_axis(places, masked.argmin(-1, keepdims=True), -1)
-        x = x.pick(np.where(masked, other, places))
+        kept, empty = x.pick(np.where(masked, other, places)), np.asarray(masked.all(-1))[..., None]
+        return applied(ir.Max(), kept.replaced(x.full(empty), 0.0)).replaced(empty, -np.inf)
     return run(ir.Max(), x)
 
 

@@ -85,7 +85,7 @@ def _softmax_entries(weights: View, bias: Array) -> tuple[Array, Array] | None:
     expected = np.isfinite(bias).sum(-1).ravel()[row]
     if repeats.any() or (counted != expected)[active].any():
         return None
-    return weights.index, active
+    return weights.index, np.asarray(active)
 
 
 def fuse_attention(weights: View, values: View) -> View | None:

@@ -22,7 +22,7 @@ EXPANDED = (
 )
 
 
-def _function(step: Step, schema: onnx.defs.OpSchema, inputs: Sequence[Any]) -> onnx.FunctionProto:
+def _function(step: Step, schema: Any, inputs: Sequence[Any]) -> Any:
     if schema.has_function:
         return schema.function_body
     floats = (x.dtype for x in inputs if isinstance(x, np.ndarray) and x.dtype.kind == "f")
@@ -33,7 +33,7 @@ def _function(step: Step, schema: onnx.defs.OpSchema, inputs: Sequence[Any]) -> 
         else declare("", varying if isinstance(x, View) else x.dtype, x.shape).type
         for x in inputs
     ]
-    serialised = schema.get_context_dependent_function(  # type: ignore[attr-defined]
+    serialised = schema.get_context_dependent_function(
         step.proto.SerializeToString(), [entry.SerializeToString() for entry in types]
     )
     return onnx.FunctionProto.FromString(serialised)

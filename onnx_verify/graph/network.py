@@ -116,7 +116,7 @@ def _lookup(model: Model, values: Mapping[str, Any], names: tuple[str, ...]) -> 
 
 
 def _rounding(model: Model, tensors: Mapping[str, Array]) -> float:
-    casts = {TensorProto.FLOAT16: np.float16, TensorProto.FLOAT: np.float32}
+    casts: dict[int, Any] = {TensorProto.FLOAT16: np.float16, TensorProto.FLOAT: np.float32}
     types = [casts.get(step.get("to"), np.float64) for step in model.steps if step.kind == "Cast"]
     types += [array.dtype.type for array in tensors.values()]
     return max(float(np.finfo(dtype).eps) for dtype in types)

@@ -22,6 +22,7 @@ _INCREASING: dict[ir.Function | None, Any] = {
     functions.SIGMOID: lambda p: np.log(p / (1 - p)),
     functions.TANH: np.arctanh,
 }
+_ONE_SIGNED = (functions.EXP, functions.RELU, functions.SOFTPLUS, functions.SQRT, functions.SQUARE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +149,22 @@ def _is_one_answer(value: Any) -> bool:
     return isinstance(scores, View) and scores.size == max(scores.shape, default=1) > 0
 
 
+def _threshold(name: str, score: View) -> float:
+    """Where one score changes the class: at a probability of one half, or else at zero."""
+    function = patterns.function_of(score)
+    if function is functions.SIGMOID or isinstance(score.operation, ir.Softmax):
+        return float((score.offset + score.scale / 2).item())
+    if function is functions.LOG and (middle := _threshold(name, score.operands()[0])) > 0:
+        return float((score.offset + score.scale * np.log(middle)).item())
+    parts = score.inputs if isinstance(score.operation, ir.Add) else [score]
+    if all(patterns.function_of(part) in _ONE_SIGNED for part in parts):
+        raise InputError(
+            f"the output {name!r} is one score that is neither a logit nor a sigmoid, so where "
+            "its class changes is unknown; end the model in a comparison, or state a property"
+        )
+    return 0.0
+
+
 def _is_feature(value: Any, others: list[Any]) -> bool:
     """Whether another output, of another size, is computed from this one."""
     later = (x for x in others if isinstance(x, View) and isinstance(value, View))
@@ -174,9 +191,7 @@ def class_scores(outputs: Mapping[str, Any], named: Mapping[str, View]) -> Outpu
     scores = as_view(value if isinstance(value, View) else value.scores).reshape(-1)
     answer = Answer(name, value.labels if isinstance(value, Decision) else None)
     if scores.size == 1:
-        answer = Answer(
-            name, threshold=0.5 if patterns.function_of(scores) is functions.SIGMOID else 0.0
-        )
+        answer = Answer(name, threshold=_threshold(name, scores))
         scores = scores[[0, 0]].replaced(np.array([True, False]), answer.threshold)
     found = [(view, _readout(view, named)) for view in _tails(scores)]
     usable = [

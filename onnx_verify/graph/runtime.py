@@ -11,7 +11,7 @@ from onnx_verify.arrays import Array
 from onnx_verify.errors import InputError
 from onnx_verify.graph.limits import check_size
 from onnx_verify.graph.model import IR_VERSION, one_line
-from onnx_verify.graph.steps import Step
+from onnx_verify.graph.steps import OPSETS, Step
 
 _FED_FROM = 2**16  # entries
 
@@ -68,14 +68,14 @@ def _single(step: Step, inputs: Sequence[Array | None]) -> tuple[onnx.ModelProto
     node = helper.make_node(step.proto.op_type, names, outputs, domain=step.proto.domain)
     node.attribute.extend(step.proto.attribute)
     results = [onnx.ValueInfoProto(name=name) for name in outputs]
-    proto = helper.make_model(
-        helper.make_graph([node], "step", [], results),
-        opset_imports=[helper.make_opsetid(node.domain, step.opset)],
-        ir_version=IR_VERSION,
-    )
+    proto = onnx.ModelProto(graph=helper.make_graph([node], "step", [], results))
+    proto.ir_version = IR_VERSION
+    opset = proto.opset_import.add(domain=node.domain, version=step.opset)
     given = {name: value for name, value in zip(names, inputs, strict=True) if value is not None}
     if onnx.defs.has(node.op_type, step.opset, node.domain):
         schema = onnx.defs.get_schema(node.op_type, step.opset, node.domain)
+        # The same operator, even if the model's opset is newer than onnxruntime.
+        opset.version = max(schema.since_version, min(step.opset, OPSETS.start))
         types = {
             name: declare(name, array.dtype, array.shape).type for name, array in given.items()
         }

@@ -39,7 +39,7 @@ def _layer(term: Term, users: list[Term]) -> Layer | None:
         case ir.Normalise():
             centred = isinstance(term.inputs[0].operation, ir.Centre)
             return Layer("norm", "layer norm" if centred else "RMS norm")
-        case ir.Centre() if not all(isinstance(user.operation, ir.Normalise) for user in users):
+        case ir.Centre() if not any(isinstance(user.operation, ir.Normalise) for user in users):
             return Layer("norm", "mean-only norm")
         case ir.Dense() if "Conv" in term.operator:
             return Layer("convolution", f"convolution of patches, {_width(term)}")

@@ -32,4 +32,4 @@ FAMILIES = {
 }
 LOWERINGS = {kind: lowering for table in FAMILIES.values() for kind, lowering in table.items()}
 # For constants alone. onnxruntime folds those operators that have no entry, or that return None.
-FOLDS = {**moves.table, **constants.table}
+FOLDS = {**moves.table, **indexing.moving, **constants.table}

@@ -10,7 +10,7 @@ from onnx_verify.arrays import Array
 from onnx_verify.graph import algebra, patterns
 from onnx_verify.graph.lowering.table import Table
 from onnx_verify.graph.steps import Step
-from onnx_verify.graph.views import Tensor, Unsupported, View, as_view
+from onnx_verify.graph.views import Tensor, Unsupported, View, as_view, close
 from onnx_verify.ir import functions
 
 table = Table()
@@ -91,6 +91,15 @@ def less(node: Step, a: Tensor, b: Tensor) -> Decision:
     return _above(node, b, a)
 
 
+@table("Equal")
+def equal(node: Step, a: Tensor, b: Tensor) -> Array:
+    """Only the test for a masked entry, which a varying entry never passes."""
+    x, y = as_view(a).broadcast(b.shape), as_view(b).broadcast(a.shape)
+    if ((x.live | y.live) & np.isfinite(x.offset) & np.isfinite(y.offset)).any():
+        raise Unsupported("its result jumps as the input moves; only a test for infinity works")
+    return x.full(x.offset == y.offset)
+
+
 @table("ai.onnx.ml.Binarizer")
 def binarise(node: Step, x: Tensor) -> Decision:
     threshold = np.array(node.get("threshold", 0.0))
@@ -117,9 +126,25 @@ def _choose(condition: Decision, a: Tensor, b: Tensor) -> Tensor | None:
     factor = patterns.ratio(gap, lead) if gap.live.any() else None
     if factor is not None:
         return algebra.add(b, algebra.multiply(algebra.relu(lead), factor))
-    if isinstance(a, View) and isinstance(b, View) and a.shape == b.shape == lead.shape:
-        return _long_softplus(lead, a, b)
+    if not (isinstance(a, View) and isinstance(b, View) and a.shape == b.shape == lead.shape):
+        return None
+    for match in (_long_softplus, _exponential_unit):
+        if found := match(lead, a, b) or match(lead.times(-1.0), b, a):
+            return found
     return None
+
+
+def _exponential_unit(lead: View, a: View, b: View) -> View | None:
+    """ELU and its relatives: `m * lead` above zero, and `c * (exp(s * lead) - 1)` below."""
+    if patterns.function_of(b) is not functions.EXP or not b.live.all():
+        return None
+    slope, stretch = patterns.ratio(a, lead), patterns.ratio(b.operands()[0], lead)
+    meet = close(b.offset, -b.scale).all()
+    if slope is None or stretch is None or (stretch <= 0).any() or not meet:
+        return None
+    curve = algebra.multiply(algebra.apply(functions.elu(1.0), lead.times(stretch)), b.scale)
+    rest = algebra.multiply(algebra.relu(lead), slope - b.scale * stretch)
+    return as_view(algebra.add(curve, rest))
 
 
 def _long_softplus(lead: View, a: View, b: View) -> View | None:

@@ -13,13 +13,14 @@ from onnx_verify.graph import algebra
 from onnx_verify.graph.algebra import add, apply, multiply, relu, subtract
 from onnx_verify.graph.lowering.table import Lowering, Table
 from onnx_verify.graph.steps import FLOAT_TYPES, Step
-from onnx_verify.graph.views import Tensor, Unsupported, View, compact
+from onnx_verify.graph.views import Tensor, Unsupported, View
 from onnx_verify.ir import functions
 
 table = Table()
 
 Activation = Callable[[Tensor], Tensor]
 
+_EXPONENTS = 128
 _FUNCTIONS = {
     "Asin": functions.ASIN,
     "Asinh": functions.ASINH,
@@ -95,10 +96,15 @@ def power(node: Step, x: Tensor, exponent: Tensor) -> Tensor:
         if not isinstance(x, View) and not (x > 0).all():
             raise Unsupported("it raises a base that is not positive to a varying power")
         return apply(functions.EXP, multiply(exponent, apply(functions.LOG, x)))
-    single = compact(np.asarray(exponent, np.float64))
-    if single.size != 1 or not np.isfinite(exponent).all():
-        raise Unsupported("its exponents differ or are infinite; use one finite exponent")
-    return algebra.broadcast(algebra.power(x, single.item()), exponent.shape)
+    values = np.unique(exponent)
+    if len(values) > _EXPONENTS or not np.isfinite(values).all():
+        raise Unsupported(f"its exponents must be finite, and at most {_EXPONENTS} different ones")
+    result: Tensor = np.zeros(())
+    for value in values:
+        chosen = exponent == value
+        powers = algebra.power(algebra.where(chosen, x, np.ones(())), float(value))
+        result = algebra.where(chosen, powers, result)
+    return result
 
 
 @table("Cos")

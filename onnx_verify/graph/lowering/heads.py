@@ -45,7 +45,7 @@ def _attend(node: Step, q: Tensor, k: Tensor, v: Tensor, bias: Any) -> tuple[Ten
         capped = multiply(algebra.apply(functions.TANH, multiply(raw, 1 / cap)), cap)
     masked = add(capped, bias)
     no_key = np.isneginf(np.broadcast_to(as_view(bias).offset, masked.shape)).all(-1, keepdims=True)
-    weights = algebra.where(no_key, np.zeros(()), algebra.softmax(masked))
+    weights = algebra.where(np.asarray(no_key), np.zeros(()), algebra.softmax(masked))
     return matmul(weights, v[:, serving]), [raw, capped, masked, weights]
 
 

@@ -1,5 +1,6 @@
 """Operators that read or write entries at computed, but constant, places."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ table = Table()
 
 
 def _element_key(node: Step, indices: Array) -> tuple[Array, ...]:
-    key = list(np.indices(indices.shape, sparse=True))
+    key: list[Array] = list(np.indices(indices.shape, sparse=True))
     key[node.get("axis", 0)] = np.asarray(indices)
     return tuple(key)
 
@@ -37,7 +38,7 @@ def gather_slices(node: Step, x: Tensor, indices: Array) -> Tensor:
     return x[_slice_key(node, x, indices)]
 
 
-_COMBINE = {
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": algebra.add,
     "max": algebra.maximum,
     "min": algebra.minimum,
@@ -101,3 +102,7 @@ def space_to_depth(node: Step, x: Tensor) -> Tensor:
     blocks = x.reshape((images, channels, height // n, n, width // n, n))
     order = (0, 3, 5, 1, 2, 4) if node.get("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
     return blocks.transpose(order).reshape((images, -1, height // n, width // n))
+
+
+# Those that keep the type of a constant, and so can fold it.
+moving = {kind: lowering for kind, lowering in table.items() if lowering is not scatter}

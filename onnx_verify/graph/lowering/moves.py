@@ -135,7 +135,7 @@ def sequence(node: Step, *parts: Tensor) -> list[Tensor]:
 
 @table("SequenceAt")
 def sequence_at(node: Step, parts: list[Tensor], position: Array) -> Tensor:
-    return parts[position.item()]
+    return parts[int(position.item())]
 
 
 @table("SequenceLength")

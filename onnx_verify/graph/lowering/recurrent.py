@@ -96,7 +96,8 @@ def recurrent(
     advance, defaults = _KINDS[node.kind]
     starts = [first_h, first_c] if node.kind == "LSTM" else [first_h]
     if node.get("layout"):
-        x, *starts = (part if part is None else part.swapaxes(0, 1) for part in (x, *starts))
+        x = x.swapaxes(0, 1)
+        starts = [part if part is None else part.swapaxes(0, 1) for part in starts]
     (steps, batch, _), (directions, width, size) = x.shape, recurrence.shape
     check_size([steps], MAX_RECURRENT_STEPS)
     bias = np.zeros((directions, 2 * width)) if bias is None else bias

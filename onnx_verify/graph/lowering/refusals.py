@@ -13,7 +13,6 @@ _INSTEAD = {
     "it is random; export the model in evaluation mode": ("Random", "Bernoulli", "Multinomial"),
     "its result jumps as the input moves; use a continuous operator such as Tanh or Softmax": (
         "Ceil",
-        "Equal",
         "Floor",
         "Hardmax",
         "Mod",

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx_verify.graph import algebra
 from onnx_verify.graph.algebra import add, along, apply, multiply, power, subtract, sum_rows
+from onnx_verify.graph.limits import check_size
 from onnx_verify.graph.lowering.table import Table, integers
 from onnx_verify.graph.steps import Step
 from onnx_verify.graph.views import Tensor, Unsupported
@@ -58,6 +59,7 @@ def reduction(node: Step, x: Tensor, axes: Any = None) -> Tensor:
 @table("CumSum")
 def cumulative_sum(node: Step, x: Tensor, axis: Any) -> Tensor:
     length = x.shape[axis.item()]
+    check_size([length, length])
     earlier = np.tri(length, k=-node.get("exclusive", 0))
     weight = earlier if node.get("reverse") else earlier.T
     return along(x, [axis.item()], lambda rows: algebra.matmul(rows, weight))
@@ -148,6 +150,8 @@ def mean_variance_norm(node: Step, x: Tensor) -> Tensor:
 
 
 def unit_rows(x: Tensor, p: int) -> Tensor:
+    if p == 2:  # The epsilon is below every float32, and makes a row of zeros stay zero.
+        return multiply(algebra.normalise(x, 1e-200), x.shape[-1] ** -0.5)
     return algebra.divide(x, p_norm(x, p))
 
 
@@ -159,6 +163,7 @@ def lp_norm(node: Step, x: Tensor) -> Tensor:
 @table("LRN")
 def local_response_norm(node: Step, x: Tensor) -> Tensor:
     size, channels = node.attributes["size"], np.arange(x.shape[1])
+    check_size([len(channels)] * 2)
     distance = channels[:, None] - channels
     near = (distance >= -((size - 1) // 2)) & (distance <= size // 2)
     weight = near * (node.get("alpha", np.float32(1e-4)) / np.float64(size))

@@ -71,7 +71,7 @@ class _Windows:
             algebra.positions_of(x), [(0, 0)] * 2 + list(self.pads), constant_values=_PADDING
         )
         places = np.pad(places, [(0, 0)] * 2 + overhang, constant_values=_OVERHANG)
-        windows = sliding_window_view(places, self.spans, axis=tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+        windows: Any = sliding_window_view(places, self.spans, axis=tuple(range(2, x.ndim)))
         windows = windows[(..., *(slice(None, None, n) for n in self.strides + self.dilations))]
         check_size(windows.shape)
         return np.reshape(windows, (*windows.shape[: x.ndim], -1))
