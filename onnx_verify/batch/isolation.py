@@ -1,6 +1,7 @@
 """Runs one instance in a process of its own, under a time limit and a memory cap."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ _COMMAND = (sys.executable, "-m", "onnx_verify.batch.worker")
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.5
 # The solver's budget counts its large arrays, and the cap counts the whole process.
-_BUDGET_SHARE = 0.8
+_BUDGET_SHARE, _LIBRARY_BYTES = 0.8, 128 << 20
 
 
 def share_of_machine(options: Options, jobs: int) -> Options:
@@ -37,12 +38,14 @@ def run_isolated(
     """Whatever befalls the process, this gives an answer, and the process is gone by then."""
     options = share_of_machine(options, 1).started()
     assert options.memory is not None
+    budget = max(int(_BUDGET_SHARE * (options.memory - _LIBRARY_BYTES)), 16 << 20)
+    blas = {f"{name}_NUM_THREADS": str(options.threads) for name in ("OPENBLAS", "MKL", "OMP")}
     with tempfile.TemporaryDirectory(prefix="onnx-verify-") as scratch:
         reply, log = Path(scratch, "answer.json"), Path(scratch, "log")
         job = {
             "model": str(model.absolute()),
             "property": str(query.absolute()),
-            "options": asdict(replace(options, memory=int(_BUDGET_SHARE * options.memory) + 1)),
+            "options": asdict(replace(options, memory=budget)),
             "answer": str(reply),
         }
         with log.open("wb") as output:
@@ -55,6 +58,7 @@ def run_isolated(
                 stdout=output,
                 stderr=output,
                 cwd=Path(__file__).parents[2],
+                env=os.environ | blas,
                 start_new_session=True,
             )
         with process:

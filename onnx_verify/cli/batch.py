@@ -97,6 +97,7 @@ def batch(
         from onnx_verify.report import write_batch_report
 
         write_batch_report(report, str(instances), rows, known)
+        say(f"report: {report}", aside=True)
     for row in rows:
         if row.alarm:
             raise SoundnessAlarm(f"{row.model} with {row.property}: {row.reason}")

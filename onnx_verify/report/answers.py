@@ -1,5 +1,6 @@
 """The page for one query, for the radius of each token, or for the cases of a data set."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR
@@ -28,13 +29,14 @@ def write_report(
 ) -> None:
     """`check` adds its samples and the tightness of each layer, and may also stand alone."""
     answer = answers[0] if len(answers) == 1 else None
-    radii = [each for each in answers if isinstance(each, RadiusResult)]
+    # A search that was left behind at its time limit has no tokens.
+    radii = [each for each in answers if isinstance(each, RadiusResult) and each.tokens]
     if answer is not None:
         heading, *parts = _single(answer)
     elif not answers:
         word = "failed" if check and check.violations else "passed"
         heading, parts = tag("h1", f"cross-check {word}", class_=word), []
-    elif len(radii) == len(answers) and _are_one_sentence(radii):
+    elif len({each.id for each in answers}) == 1 and _are_each_token(radii):
         heading, *parts = _each_token(radii)
     else:
         heading, *parts = _cases(answers)
@@ -63,6 +65,10 @@ def _single(answer: Answer) -> Iterator[Element]:
         own += [("margin, at least", _rounded(margin, ROUND_FLOOR)), ("stage", answer.stage)]
     if isinstance(answer, SynonymResult):
         own.append(("sentences", f"{answer.sentences:,}"))
+    if answer.outputs is not None and answer.classes and answer.label is not None:
+        rivals = np.delete(np.arange(len(answer.outputs)), answer.label)
+        rival = int(rivals[answer.outputs[rivals].argmax()])
+        own.append(("the counterexample gets", _class(answer, rival)))
     yield _facts(answer, answer.region, own, answer.seconds)
     if (shown := counterexample_section(answer)) is not None:
         yield shown
@@ -85,20 +91,20 @@ def _facts(answer: Answer, region: str, own: Sequence[tuple[str, str]], seconds:
     )
 
 
-def _are_one_sentence(radii: Sequence[RadiusResult]) -> bool:
+def _are_each_token(radii: Sequence[RadiusResult]) -> bool:
     positions = {each.positions for each in radii if len(each.positions or ()) == 1}
-    sentences = {(each.id, each.tokens) for each in radii}
-    return len(positions) == len(radii) and len(sentences) == 1 and radii[0].tokens is not None
+    return len(positions) == len(radii) and len({each.tokens for each in radii}) == 1
 
 
 def _each_token(radii: Sequence[RadiusResult]) -> Iterator[Element]:
-    tokens = radii[0].tokens or ()
+    first = radii[0]
+    tokens, region = first.tokens or (), re.sub(r"position \d+", "one position", first.region)
     by_position = {position: each for each in radii for position in each.positions or ()}
     marks = {i: (each.radius, number(each.radius, ROUND_FLOOR)) for i, each in by_position.items()}
     yield tag("h1", "Proved radius of each token")
     yield shaded(tokens, marks, BLUE)
     yield tag("p", "A darker token may move further without changing the class.", class_="aside")
-    yield _facts(radii[0], "", [], sum(each.seconds for each in radii))
+    yield _facts(first, region, [], sum(each.seconds for each in radii))
     yield table(
         ["position", "token", "proved radius", "broken at radius", "seconds"],
         ([i, tokens[i], *_radii(each), each.seconds] for i, each in by_position.items()),
@@ -135,11 +141,11 @@ def _cases(answers: Sequence[Answer]) -> Iterator[Element]:
 def _scores(answer: Answer | None, check: "Crosscheck | None") -> Iterator[Element]:
     from onnx_verify.report import charts
 
-    sources = [each for each in (answer, check) if each and not isinstance(each, RadiusResult)]
-    ends = [(getattr(each, "lower", None), getattr(each, "upper", None)) for each in sources]
+    result = answer if isinstance(answer, Result) else None
+    ends = [(each.lower, each.upper) for each in (result, check) if each]
     bounds = next(((low, high) for low, high in ends if low is not None and high is not None), None)
     samples = None if check is None else check.outputs
-    broken = answer.outputs if isinstance(answer, Result) else None
+    broken = result.outputs if result else None
     ranked = broken if bounds is None else bounds[1]
     if ranked is None:
         return
@@ -154,7 +160,12 @@ def _scores(answer: Answer | None, check: "Crosscheck | None") -> Iterator[Eleme
         None if samples is None else samples[:, rows],
         None if broken is None else broken[rows],
     )
-    explanation = "Scores move together, so their ranges may overlap although the margin is proved."
+    explanation = (
+        "The bounds hold on the whole region. Scores move together, so a margin can be proved "
+        "although their ranges overlap."
+        if bounds
+        else "As onnxruntime computes them."
+    )
     if len(rows) < len(ranked):
         explanation += f" These are the highest {len(rows)} of {len(ranked)}."
     chart = charts.embedded(figure, "Bounds on each score, with sampled scores")
@@ -185,11 +196,11 @@ def _layers(check: "Crosscheck | None") -> Iterator[Element]:
             for place, each in enumerate(layers, 1)
         ),
     )
-    outcome = check.failure if check.violations else "None left its bounds"
+    outcome = check.failure if check.violations else "No sample left its bounds"
     yield section(
         "Tightness by layer",
-        f"The width of the bounds over that of {check.samples} samples in onnxruntime; "
-        f"a step up is where precision is lost. {outcome}.",
+        f"The width of the bounds over that of {check.samples} samples in onnxruntime. "
+        f"A step up is where precision is lost. {outcome}.",
         charts.embedded(figure, "Bound width over sampled width for each tensor"),
         tag("details", tag("summary", f"All {len(layers)} tensors"), listing),
     )

@@ -10,14 +10,14 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
 from onnx_verify.arrays import Array
 from onnx_verify.report.page import printable, tag
 
 _BOUND, _SAMPLE, _BROKEN = "#b9d5ee", "#1d4f7c", "#d1490f"
 _WIDTH = 9.0
-_MOST_DOTS = 200
+_MOST_DOTS = 60
 
 
 def embedded(figure: Figure, description: str) -> Element:
@@ -99,7 +99,10 @@ def cactus(times: Mapping[str, Sequence[float]]) -> Figure:
 def _log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter(LogFormatter())
+    chooser = LogFormatter()  # It knows how many minor ticks there is room to label.
+    chooser.set_axis(axes.yaxis)
+    chooser.set_locs()
+    axes.yaxis.set_minor_formatter(FuncFormatter(lambda y, _: f"{y:g}" if chooser(y) else ""))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
@@ -127,7 +130,10 @@ def entries(broken: Array, centre: Array | None) -> Figure:
     """For a flat input that is no picture."""
     figure, axes = _axes(2.4, "entry of the input", "value")
     size = 5 if broken.size < 100 else 2
-    for values, colour, name in ((centre, _SAMPLE, "input"), (broken, _BROKEN, "counterexample")):
+    for values, colour, name in (
+        (centre, _SAMPLE, "centre of the region"),
+        (broken, _BROKEN, "counterexample"),
+    ):
         if values is not None:
             axes.plot(values, "o", c=colour, ms=size, label=name, rasterized=broken.size > 2000)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

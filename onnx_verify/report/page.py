@@ -84,7 +84,8 @@ def write_page(path: Path, title: str, heading: Element, parts: Iterable[Element
     style.text = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     script.text = files(__package__).joinpath("sort.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.text.encode()).digest()).decode()
-    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
+    policy += f"script-src 'sha256-{digest}'"
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
