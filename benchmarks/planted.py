@@ -1,0 +1,224 @@
+"""Networks that each hide a narrow violation. None may ever be `verified`.
+
+Each is a random classifier that holds on its box, plus a trigger that is flat everywhere but
+next to one secret point, where it just overturns the margin. The secret is where a mix of the
+hidden features is largest, so a bound that is slightly too tight there gives a false proof.
+As a control the same network is verified on the inner half of the box, which holds no trigger.
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+from tables import Rows, markdown
+
+from onnx_verify import Options, verify
+from onnx_verify.attack import attack
+from onnx_verify.graph import load_model, specialise
+from onnx_verify.spec.conditions import Formula
+from onnx_verify.spec.regions import Box
+
+TOKENS, WIDTH = 3, 8
+SETTINGS = {
+    **{name: {"method": name} for name in ("interval", "zonotope", "zonotope-precise", "expanded")},
+    **{name: {"effort": name} for name in ("forward", "refine", "branch")},
+}
+
+
+class Builder:
+    """`builder.MatMul(x, weight)` adds a node. Operands that are not names become weights."""
+
+    def __init__(self, random):
+        self.random, self.nodes, self.weights = random, [], []
+
+    def __getattr__(self, operator):
+        def add(*operands, **attributes):
+            names = [each if isinstance(each, str) else self._weight(each) for each in operands]
+            output = f"t{len(self.nodes)}"
+            self.nodes.append(helper.make_node(operator, names, [output], **attributes))
+            return output
+
+        return add
+
+    def _weight(self, value):
+        array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype.kind == "f" else array
+        self.weights.append(numpy_helper.from_array(array, f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def dense(self, x, inputs=WIDTH, outputs=WIDTH):
+        weight = self.random.normal(0, inputs**-0.5, (inputs, outputs))
+        return self.Add(self.MatMul(x, weight), self.random.normal(0, 0.1, outputs))
+
+    def model(self, output):
+        x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, (TOKENS, WIDTH))
+        y = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None)
+        graph = helper.make_graph(self.nodes, "planted", [x], [y], self.weights)
+        opsets = [helper.make_opsetid("", 20)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+
+    def function(self, output):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        session = onnxruntime.InferenceSession(self.model(output), options)
+        return lambda x: session.run(None, {"x": x.astype(np.float32)})[0].astype(np.float64)
+
+
+def perceptron(*activations):
+    def body(b):
+        x = "x"
+        for activation in activations:
+            x = getattr(b, activation)(b.dense(x))
+        return x
+
+    return body
+
+
+def transformer(blocks, activation, *, normalised):
+    def body(b):
+        x = "x"
+        for _ in range(blocks):
+            scores = b.MatMul(b.dense(x), b.Transpose(b.dense(x)))
+            x = b.Add(x, b.MatMul(b.Softmax(b.Mul(scores, WIDTH**-0.5)), b.dense(x)))
+            if normalised:
+                x = b.LayerNormalization(x, np.ones(WIDTH))
+            x = b.Add(x, b.dense(getattr(b, activation)(b.dense(x))))
+        return x
+
+    return body
+
+
+BODIES = {
+    "relu": perceptron("Relu", "Relu"),
+    "smooth": perceptron("Tanh", "Sigmoid"),
+    "attention": transformer(1, "Relu", normalised=False),
+    "attention twice": transformer(2, "Relu", normalised=False),
+    "attention, norm": transformer(1, "Gelu", normalised=True),
+}
+
+
+# A trigger is about 1 where `gap` is 0, and 0 or nearly so where `gap` is below -1.
+TRIGGERS = {
+    "ramp": lambda b, gap: b.Relu(b.Add(gap, 1.0)),
+    "spike": lambda b, gap: b.Relu(b.Sub(1.0, b.Abs(gap))),
+    "gate": lambda b, gap: b.Sigmoid(b.Add(b.Mul(gap, 20.0), 10.0)),
+    "softmax": lambda b, gap: b.MatMul(
+        b.Softmax(b.Add(b.MatMul(gap, [[20.0, 0.0]]), [10.0, 0.0])), [[1.0], [0.0]]
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Planted:
+    model: Path
+    whole: Box
+    inner: Box
+    secret: np.ndarray
+
+    def write_property(self, box):
+        lines = [f"(declare-const X_{i} Real)" for i in range(box.low.size)]
+        lines.append("(declare-const Y_0 Real) (assert (<= Y_0 0))")
+        for i, (low, high) in enumerate(zip(box.low.flat, box.high.flat, strict=True)):
+            lines.append(f"(assert (<= {low} X_{i} {high}))")
+        path = self.model.with_suffix(".vnnlib")
+        path.write_text("\n".join(lines))
+        return path
+
+
+def highest_point(function, box):
+    """Coordinate ascent, over points that float32 holds exactly."""
+    point = box.middle()
+    for _, index in itertools.product(range(3), np.ndindex(point.shape)):
+        tried = np.repeat(point[None], 9, axis=0)
+        tried[(slice(None), *index)] = np.linspace(box.low[index], box.high[index], 9)
+        point = max(tried, key=lambda x: function(x).item())
+    return point
+
+
+def plant(body, trigger, seed, folder):
+    random = np.random.default_rng([seed, list(BODIES).index(body), list(TRIGGERS).index(trigger)])
+    b = Builder(random)
+    centre = np.round(random.normal(size=(TOKENS, WIDTH)) * 256) / 256
+    radius = 2.0 ** -random.integers(3, 9)
+    whole, inner = (Box(centre - r, centre + r) for r in (radius, radius / 2))
+    features = b.Flatten(BODIES[body](b), axis=0)
+    mix, score = (b.dense(features, TOKENS * WIDTH, 1) for _ in range(2))
+    mix_at, score_at = b.function(mix), b.function(score)
+    secret = highest_point(mix_at, whole)
+    rise = mix_at(secret) - mix_at(centre)
+    gap = b.Div(b.Sub(mix, mix_at(secret)), rise * 10.0 ** -random.integers(2, 4))
+    # Without the trigger the margin stays above half of its value at the centre.
+    fall = score_at(centre) - score_at(highest_point(lambda x: -score_at(x), whole))
+    margin = b.Add(b.Div(b.Sub(score, score_at(centre)), 2 * fall), 1.0)
+    fired = TRIGGERS[trigger](b, gap)
+    height = (b.function(margin)(secret) + 0.01) / b.function(fired)(secret)
+    output = b.Sub(margin, b.Mul(fired, height))
+    assert b.function(output)(secret).item() < 0 < b.function(output)(centre).item()
+    path = folder / "planted.onnx"
+    path.write_bytes(b.model(output))
+    return Planted(path, whole, inner, secret)
+
+
+def attack_finds(planted):
+    """The tool's own attack, at each effort that a query gives it before branching."""
+    feed = {"x": planted.whole.middle().astype(np.float32)}
+    graph = specialise(load_model(planted.model), feed, scores=False).graph
+    box = Box(*(end.reshape(graph.input_shape) for end in planted.whole.bounds()))
+    formula, options = Formula("all", (0,)), Options(threads=1)
+    return any(
+        attack(graph, box, formula, options, lambda x: x, effort=effort).counterexample is not None
+        for effort in range(3)
+    )
+
+
+def verdict(planted, box, setting, seconds):
+    options = Options(timeout=seconds, threads=1, **SETTINGS[setting])
+    return verify(planted.write_property(box), planted.model, options=options).verdict
+
+
+def trial(planted, seconds):
+    if attack_finds(planted):
+        return {"hidden": False}
+    verdicts = {name: verdict(planted, planted.whole, name, seconds) for name in SETTINGS}
+    control = verdict(planted, planted.inner, "branch", seconds)
+    return {"hidden": True, "control": control, **verdicts}
+
+
+def summary(name, tried):
+    hidden = [row for row in tried if row["hidden"] == "True"]
+    proofs = sum(row[setting] == "verified" for row in hidden for setting in SETTINGS)
+    found = sum(any(row[setting] == "falsified" for setting in SETTINGS) for row in hidden)
+    controls = sum(row["control"] == "verified" for row in hidden)
+    return [name, len(tried), len(hidden), found, controls, proofs]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--each", type=int, default=3, help="networks for each body and trigger")
+    parser.add_argument("--seconds", type=float, default=1, help="for each query")
+    arguments = parser.parse_args()
+    rows = Rows("planted", ["body", "trigger", "seed"], ["hidden", "control", *SETTINGS])
+    for wanted, body, trigger in itertools.product(range(arguments.each), BODIES, TRIGGERS):
+        kind = {"body": body, "trigger": trigger}
+        while len(rows.where(**kind, hidden=True)) <= wanted:
+            seed = len(rows.where(**kind))
+            with tempfile.TemporaryDirectory() as folder:
+                planted = plant(body, trigger, seed, Path(folder))
+                rows.add(**kind, seed=seed, **trial(planted, arguments.seconds))
+    table = [summary(body, rows.where(body=body)) for body in BODIES]
+    table.append(summary("all", rows.where()))
+    header = ["body", "built", "missed by the attack", "of those, falsified later"]
+    print(markdown([*header, "controls proved", "false proofs"], table))
+    sys.exit(bool(table[-1][-1]))
+
+
+if __name__ == "__main__":
+    main()
