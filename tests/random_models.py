@@ -164,8 +164,8 @@ def hinge(b, x, operator):
 
 @layer("Log", "Sqrt", "Reciprocal", "Pow")
 def on_positives(b, x, operator):
-    x = getattr(b, b.choose("Exp", "Softplus", "Sigmoid"))(b.linear(x))
-    x = b.Add(x, b.choose(1e-3, 1.0))
+    x = getattr(b, b.choose("Exp", "Softplus", "Sigmoid", "Softmax"))(b.linear(x))
+    x = b.Add(x, b.choose(0.0, 0.0, 1e-3, 1.0))
     return b.Pow(x, b.choose(3.0, 1.5, -2.0)) if operator == "Pow" else getattr(b, operator)(x)
 
 

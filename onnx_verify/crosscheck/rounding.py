@@ -44,7 +44,7 @@ def rounding_noise(graph: ir.Graph, point: Array, epsilon: float, tiny: float) -
         runs = runs + shake * (magnitude + tiny)
         moved = np.nan_to_num(runs[1:] - runs[0], posinf=np.inf, neginf=np.inf)
         noise[value] = np.hypot.reduce(moved, axis=0).max(initial=0) / _DRAWS**0.5
-        return runs
+        return np.asarray(runs)
 
     last_uses = graph.last_uses()
     with np.errstate(all="ignore"):
