@@ -58,6 +58,13 @@ def _normal_cdf(x: Array) -> Any:
     return ndtr(x)
 
 
+def _gelu_curvature(low: Array, high: Array) -> Any:
+    """`f'' = φ(x)(2 - x²)`. Its size falls from 0 to √2, peaks at 0.108 at 2, and falls again."""
+    nearest = np.clip(np.maximum(low, -high), 0, 30)
+    there = np.exp(-(nearest**2) / 2) * np.abs(2 - nearest**2) * 0.399
+    return np.maximum(there, 0.108 * (nearest < 2))
+
+
 GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 GELU_TANH_CUBIC = 0.044715
 
@@ -94,7 +101,7 @@ GELU = Function(
     "gelu",
     lambda x: x * _normal_cdf(x),
     lambda x: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
-    _at_most(0.798),
+    _gelu_curvature,
     bends=(-math.sqrt(2), math.sqrt(2)),
 )
 GELU_TANH = Function(
