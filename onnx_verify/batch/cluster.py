@@ -2,7 +2,10 @@
 
 # mypy: allow-untyped-calls
 
+import logging
+import os
 import tempfile
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -26,6 +29,10 @@ def run_on_cluster(
     instances: Sequence[Instance], options: Options, jobs: int | None, address: str
 ) -> Generator[tuple[Instance, Answer], None, None]:
     """The answers as they come. Dask gives the tasks of a lost worker to another."""
+    # Dask would print tracebacks for a lost scheduler, and advice against sending files.
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
+    logging.getLogger("distributed.utils").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "Sending large graph")
     try:
         client = Client(address, timeout=_PATIENCE_SECONDS)
     except (OSError, ValueError) as error:
@@ -92,9 +99,10 @@ def _run_parcel(parcel: _Parcel, options: Options) -> Answer:
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(content)
         # Dask cannot interrupt a task; it only marks one whose client has gone.
-        return run_isolated(
+        answer = run_isolated(
             Path(scratch, parcel.model),
             Path(scratch, parcel.query),
             share_of_machine(options, slots),
             lambda: task.state == "cancelled",
         )
+    return replace(answer, reason=answer.reason and answer.reason.replace(scratch + os.sep, ""))

@@ -118,8 +118,9 @@ def cluster():
 
 
 def test_a_cluster_outlives_a_killed_worker_and_stops_when_interrupted(tmp_path, cluster):
-    listed = [f"sum.onnx,{name}.vnnlib,60" for name in ("near", "far", "lost")]
+    listed = [f"sum.onnx,{name}.vnnlib,60" for name in ("near", "bad", "lost")]
     path = write_benchmark(tmp_path / "toy", [*listed, "split.onnx,far.vnnlib,60"])
+    path.with_name("bad.vnnlib").write_text("(")
     save_with_external_weights(path.with_name("split.onnx"))
     command = [*BATCH, path, "--scheduler", cluster.scheduler_address, "--out"]
 
@@ -133,7 +134,8 @@ def test_a_cluster_outlives_a_killed_worker_and_stops_when_interrupted(tmp_path,
     assert batch.returncode == 0
     eventually(lambda: is_gone(solver))
     rows = read_rows(tmp_path / "out/results.csv")
-    assert [row.result for row in rows] == ["sat", "unsat", "error", "unsat"]
+    assert [row.result for row in rows] == ["sat", "error", "error", "unsat"]
+    assert rows[1].reason.startswith("property/bad.vnnlib, line 1")  # the worker's own copy
     assert_violates(tmp_path / "out/toy/sum_near.counterexample.gz", path.parent)
 
     path.write_text("sum.onnx,far.vnnlib,600")
