@@ -19,7 +19,7 @@ def shaded(tokens: Sequence[str], marks: Mapping[int, tuple[float, str]], hue: i
             continue
         value, caption = marks[position]
         lightness = 93 - 58 * ((value - least) / (most - least) if most > 1.01 * least else 0.3)
-        ink = "#fff" if lightness < 52 else "inherit"
+        ink = "#fff" if lightness < 58 else "inherit"
         style = f"background: hsl({hue} 70% {lightness:.0f}%); color: {ink}"
         spans.append(tag("span", token, tag("small", caption), class_="token", style=style))
     return tag("p", *spans, class_="sentence")
