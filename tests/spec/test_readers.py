@@ -15,7 +15,7 @@ from onnx_verify.spec.tensors import fit, fit_inputs, read_arrays, read_input
 
 
 def port(*shape, name="x", dtype=np.float32):
-    return SimpleNamespace(name=name, dtype=np.dtype(dtype), shape=shape)
+    return SimpleNamespace(name=name, dtype=np.dtype(dtype), shape=shape, ranked=True)
 
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 3), dtype=np.uint8)

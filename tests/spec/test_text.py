@@ -17,7 +17,10 @@ def tokenizer(tmp_path):
 
 
 def ports(*names, length=None):
-    return [SimpleNamespace(name=n, dtype=np.dtype(np.int64), shape=(1, length)) for n in names]
+    return [
+        SimpleNamespace(name=n, dtype=np.dtype(np.int64), shape=(1, length), ranked=True)
+        for n in names
+    ]
 
 
 def test_a_long_sentence_is_refused_instead_of_truncated(tokenizer):
