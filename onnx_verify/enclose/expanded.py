@@ -22,6 +22,7 @@ from onnx_verify.sets import Interval, PolyZonotope
 from onnx_verify.sets.monomials import Monomial, expand_product, is_even
 from onnx_verify.sets.part import Part
 from onnx_verify.sets.symbols import Source
+from onnx_verify.sets.workers import piece_rows
 
 _PARABOLA_RISK = 1.5
 
@@ -57,18 +58,11 @@ class ExpandedDomain(ZonotopeDomain):
         balls = ball_terms(a, b)
         rest = Interval(rest.low - balls, rest.high + balls)
         even = np.array([is_even(monomial) for monomial in monomials], bool)
+        del left, right
         generators[even] /= 2
         error = PolyZonotope.box(self.table, rest.middle + generators[even].sum(0), rest.radius)
         terms = replace(error, parts=(*self._parts(monomials, generators), *error.parts))
-        return self._or_dual_norms(terms, rest, dual_norm_range(a, b))
-
-    def _or_dual_norms(self, terms: PolyZonotope, rest: Interval, whole: Interval) -> PolyZonotope:
-        """Boxes the entries where the boxed terms alone are wider than the dual norms' bound."""
-        boxed = rest.radius > whole.radius
-        if not boxed.any():
-            return terms
-        kept = PolyZonotope.combination(terms.centre * ~boxed, [(ir.Scale(1.0 - boxed), terms)])
-        return kept.widened(whole.radius * boxed)
+        return _or_box(terms, dual_norm_range(a, b))
 
     def _new_factor(self) -> Monomial:
         self._factor_count += 1
@@ -91,7 +85,14 @@ class ExpandedDomain(ZonotopeDomain):
             source, number = self._symbols[monomial]
             places[source].append((number, row))
         tables = {source: np.array(sorted(pairs)).T for source, pairs in places.items()}
-        return [Part(source, generators[t[1]], t[:1]) for source, t in tables.items()]
+        return [
+            Part(source, self._rows(generators, rows), numbers[None])
+            for source, (numbers, rows) in tables.items()
+        ]
+
+    def _rows(self, generators: Array, rows: Array) -> Array:
+        shape = generators.shape[1:]
+        return self.workers.fill(len(rows), shape, piece_rows(shape), lambda p: generators[rows[p]])
 
     def elementwise(self, function: ir.Function, x: PolyZonotope) -> PolyZonotope:
         """A parabola where the whole square can be kept, and a line elsewhere.
@@ -118,3 +119,15 @@ class ExpandedDomain(ZonotopeDomain):
             np.where(curved, middle + square * squared.centre, line.centre),
             [(ir.Scale(1.0 - curved), line), (ir.Scale(slope), x), (ir.Scale(square), squared)],
         ).widened(error)
+
+
+def _or_box(terms: PolyZonotope, limits: Interval) -> PolyZonotope:
+    """Boxes the entries whose terms reach further than `limits`, which know the factors' ranges."""
+    bounds = terms.bounds()
+    box = bounds.meet(limits)
+    boxed = bounds.radius > box.radius * (1 + 1e-9)
+    if not boxed.any():
+        return terms
+    centre = np.where(boxed, box.middle, terms.centre)
+    kept = PolyZonotope.combination(centre, [(ir.Scale(1.0 - boxed), terms)])
+    return kept.widened(box.radius * boxed)

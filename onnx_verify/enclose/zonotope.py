@@ -5,14 +5,14 @@ import numpy as np
 from onnx_verify import ir
 from onnx_verify.arrays import Array
 from onnx_verify.enclose.affine import AffineDomain
-from onnx_verify.enclose.maps import RowUpdate
 from onnx_verify.enclose.normalise import enclose_normalise
 from onnx_verify.enclose.zonotope_products import dual_norm_range, precise_range
 from onnx_verify.enclose.zonotope_reduction import reduce_order
-from onnx_verify.enclose.zonotope_softmax import softmax_line, sum_to_one
+from onnx_verify.enclose.zonotope_softmax import softmax_line
+from onnx_verify.enclose.zonotope_sum import Weights, weighted_medians
 from onnx_verify.options import Options
 from onnx_verify.sets import Interval, PolyZonotope
-from onnx_verify.sets.poly_zonotope import RowFactors as RowFactors
+from onnx_verify.sets.poly_zonotope import RowFactors
 
 
 class ZonotopeDomain(AffineDomain):
@@ -22,14 +22,14 @@ class ZonotopeDomain(AffineDomain):
 
     def __init__(self, graph: ir.Graph, options: Options) -> None:
         super().__init__(graph, options)
-        self._precise = options.method == "zonotope-precise"
+        self._precise = options.method != "zonotope"
         self._layers_left = sum(isinstance(node.operation, ir.Attention) for node in graph.nodes)
 
     def product_of_deviations(self, a: PolyZonotope, b: PolyZonotope) -> PolyZonotope:
         rest = precise_range(a, b) if self._precise else dual_norm_range(a, b)
         return PolyZonotope.box(self.table, rest.middle, rest.radius)
 
-    def softmax(self, bias: Array, x: PolyZonotope) -> PolyZonotope:
+    def _weights(self, bias: Array, x: PolyZonotope) -> Weights:
         def image(matrix: Array, centre: Array) -> PolyZonotope:
             operation = ir.Dense(matrix) if matrix.ndim == 2 else RowFactors(matrix.mT)
             return PolyZonotope.combination(centre, [(operation, x)])
@@ -38,13 +38,26 @@ class ZonotopeDomain(AffineDomain):
             return image(matrix, np.zeros(x.shape)).deviations()
 
         line = softmax_line(bias, x.centre, deviations, self.workers)
-        weights = image(line.slopes, line.centre).widened(line.error).within(line.limits)
+        plain = image(line.slopes, line.centre).widened(line.error).within(line.limits)
+        return Weights(plain, line.error)
+
+    def softmax(self, bias: Array, x: PolyZonotope) -> PolyZonotope:
+        weights = self._weights(bias, x)
+        return weights.summing_to_one() if self.options.softmax_sum else weights.plain
+
+    def attention(
+        self, bias: Array, q: PolyZonotope, k: PolyZonotope, v: PolyZonotope
+    ) -> PolyZonotope:
+        """Weights that sum to one are wider, and only a precise product gains from them."""
+        weights = self._weights(bias, self.product(q, k))
+        turned = v.map(ir.Rearrange.transposing(v.shape, (0, 2, 1)))
         if not self.options.softmax_sum:
-            return weights
-        shares = sum_to_one(line)
-        centre = line.centre - shares * (line.centre.sum(-1, keepdims=True) - 1)
-        update = RowUpdate(np.ones(x.shape), shares)
-        return PolyZonotope.combination(centre, [(update, weights)]).within(weights.bounds())
+            return self.product(weights.plain, turned)
+        factors = weighted_medians(weights.errors, v.centre)
+        if not self._precise:
+            return weights.less_excess(self.product(weights.plain, turned), factors)
+        mixed = self.product(weights.summing_to_one(), turned)
+        return weights.less_excess(mixed, factors - weights.shares() @ v.centre)
 
     def normalise(self, epsilon: float, x: PolyZonotope) -> PolyZonotope:
         """Both papers leave the division out of layer norm, so this is the rule of `factored`."""

@@ -10,6 +10,7 @@ from onnx_verify.sets import Interval, PolyZonotope
 from onnx_verify.sets.monomials import product_range
 from onnx_verify.sets.part import Part, combine
 from onnx_verify.sets.symbols import Source
+from onnx_verify.sets.workers import piece_rows
 
 
 def box_parts(x: PolyZonotope) -> list[Part]:
@@ -71,9 +72,11 @@ def box_generators(a: PolyZonotope, b: PolyZonotope) -> tuple[dict[Source, Array
     def spread(x: PolyZonotope) -> Array:
         generators = x.table.workers.zeros((ends[-1], *x.shape))
         for part in box_parts(x):
-            x.table.workers.options.check_deadline()
             rows = starts[part.source] + np.searchsorted(symbols[part.source], part.present)
-            generators[rows] = part.generators(part.present)
+            for start in range(0, len(rows), step := piece_rows(x.shape)):
+                x.table.workers.options.check_deadline()
+                piece = slice(start, start + step)
+                generators[rows[piece]] = part.generators(part.present, piece)
         return generators
 
     return symbols, spread(a), spread(b)

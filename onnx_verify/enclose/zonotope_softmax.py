@@ -41,8 +41,8 @@ def softmax_line(
     """
     width = scores.shape[-1]
     bias = np.broadcast_to(ir.Softmax(bias).relative_bias, scores.shape)
-    seen, own, identity = np.isfinite(bias), np.arange(width), np.eye(width)
     slopes = workers.zeros((*scores.shape, width))
+    seen, own, identity = np.isfinite(bias), np.arange(width), np.eye(width)
     error = np.zeros(scores.shape)
     total = least = most = np.ones(scores.shape)  # a weight's own term is exp(0)
     for offset in range(1, width // 2 + 1):
@@ -87,15 +87,3 @@ def _band(
     below = f(touch) + slope * (centre - touch)
     above = np.maximum(f(low) + slope * (centre - low), f(high) + slope * (centre - high))
     return np.array([above / 2 + below / 2, slope, np.abs(above - below) / 2])
-
-
-def sum_to_one(line: SoftmaxLine) -> Array:
-    """Shares `λ` of each row's excess `D = Σ p - 1`, for `p_j - λ_j D` to stand in for `p_j`.
-
-    For every input there are values of the symbols that give the true weights, and there `D = 0`.
-    So the replacement is valid for any `λ`, with no symbol's range touched and no division by a
-    coefficient. Shares that add up to one make the new forms add up to one identically. Each
-    weight takes its share of the row's error, so an exact weight stays exact.
-    """
-    total = line.error.sum(-1, keepdims=True)
-    return np.asarray(line.error / np.where(total > 0, total, 1))

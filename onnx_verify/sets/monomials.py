@@ -46,11 +46,7 @@ def product_range(left: Array, right: Array, workers: Workers) -> Interval:
     count, (rows, columns) = len(left), shape[-2:]
     if not count:
         return Interval(np.zeros(shape), np.zeros(shape))
-    workers.require(left.nbytes + right.nbytes)
-    first, second = (
-        np.ascontiguousarray(x.reshape(count, -1, x.shape[-1]).swapaxes(0, 1))
-        for x in (left, right)
-    )
+    first, second = _by_rows(left, workers), _by_rows(right, workers)
     in_first, in_second = np.asarray(first.any(-1)), np.asarray(second.any(-1))
     ends = np.zeros((2, math.prod(shape)))
 
@@ -107,7 +103,9 @@ def expand_product(
     rest = Interval(np.zeros(shape), np.zeros(shape))
     if not complete:
         low, high = product_range(left, right, workers)
-        crossed = np.abs(generators[~square]).sum(0) * (1 - _ROUNDING)
+        crossed = (1 - _ROUNDING) * workers.total(
+            len(first), step, lambda piece: np.abs(generators[piece][~square[piece]]).sum(0)
+        )
         squares = generators[square] * (1 - _ROUNDING)
         rest = Interval(
             np.minimum(low + crossed - np.minimum(squares, 0).sum(0), 0),
@@ -129,7 +127,7 @@ def _largest_pairs(
     pairs, sizes, complete = np.zeros(0, np.intp), np.zeros(0), True
     if most < 1 or not count:
         return pairs, pairs, not count
-    a, b = (np.abs(x).sum(-2).reshape(count, -1) for x in (left, right))
+    a, b = _column_sizes(left, workers), _column_sizes(right, workers)
     term_bytes = 16 * math.prod(_product_shape(left, right)) + _BYTES_PER_TERM
     step = max(1, 4 * PIECE_ENTRIES // count)
     for start in range(0, count, step):
@@ -144,6 +142,18 @@ def _largest_pairs(
         workers.require(len(pairs) * term_bytes)
     first, second = np.divmod(np.sort(pairs), count)
     return first, second, complete
+
+
+def _column_sizes(x: Array, workers: Workers) -> Array:
+    shape, step = (*x.shape[1:-2], x.shape[-1]), piece_rows(x.shape[1:])
+    return workers.fill(len(x), shape, step, lambda at: np.abs(x[at]).sum(-2)).reshape(len(x), -1)
+
+
+def _by_rows(x: Array, workers: Workers) -> Array:
+    """`[rows, symbols, k]`, so that each row's generators lie together."""
+    rows = workers.zeros((math.prod(x.shape[1:-1]), len(x), x.shape[-1]))
+    rows[:] = x.reshape(len(x), -1, x.shape[-1]).swapaxes(0, 1)
+    return rows
 
 
 def _product_shape(left: Array, right: Array) -> Shape:

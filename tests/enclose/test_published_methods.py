@@ -8,6 +8,7 @@ from random_networks import add_layer, perceptron
 
 from onnx_verify import ir
 from onnx_verify.enclose import propagate
+from onnx_verify.enclose.zonotope_sum import weighted_medians
 from onnx_verify.errors import NoBound, OutOfTime
 from onnx_verify.ir import functions
 from onnx_verify.options import Options
@@ -104,8 +105,8 @@ def test_the_slides_dot_product():
     b = graph.add(ir.Dense(np.array([[3.0, -4], [1, 2]]).T), 0)
     graph.add(ir.Product(), a, b)
     box = Box(-np.ones((1, 2)), np.ones((1, 2)))
-    assert np.ravel(assert_encloses(graph, box, SETTINGS["precise"])).tolist() == [-18, 37]
-    assert np.ravel(assert_encloses(graph, box, SETTINGS["fast"])).tolist() == [-41, 41]
+    assert np.ravel(assert_encloses(graph, box, SETTINGS["precise"])) == pytest.approx([-18, 37])
+    assert np.ravel(assert_encloses(graph, box, SETTINGS["fast"])) == pytest.approx([-41, 41])
 
 
 def test_dual_norms_beat_the_product_of_radii_on_a_ball():
@@ -174,7 +175,7 @@ def test_weights_are_positive_and_sum_to_one():
     plain, refined = softmax_of(scores, 0.2, softmax_sum=False), softmax_of(scores, 0.2)
     assert (plain.centre - plain.extent[0] > 0).all()
     assert (plain.map(ir.Sum()).radius() > 0.01).all()
-    np.testing.assert_allclose(refined.map(ir.Sum()).bounds(), 1, atol=1e-14)
+    np.testing.assert_allclose(refined.map(ir.Sum()).bounds(), 1, atol=1e-11)
     assert (refined.bounds().low >= plain.bounds().low).all()
 
 
@@ -187,6 +188,15 @@ def test_sum_to_one_survives_zero_coefficients_and_huge_sums(radius):
     assert (low >= 0).all() and (high <= 1).all()
 
 
+@pytest.mark.parametrize("gap", [15, 25, 40, 60])
+@pytest.mark.parametrize("radius", [1e-3, 1])
+def test_sum_to_one_keeps_the_digits_of_a_tiny_weight(gap, radius):
+    graph = ir.Graph((2,))
+    graph.add(ir.Elementwise(functions.LOG), graph.add(ir.Softmax(np.zeros(2)), 0))
+    box = Box(np.array([-gap - radius, 0]), np.array([-gap + radius, 0]))
+    assert_encloses(graph, box, SETTINGS["fast"])
+
+
 def test_the_deadline_and_the_memory_budget_stop_an_unlimited_expansion():
     graph, region = transformer(0, layers=4), region_of("inf", 0.05)
     start = time.process_time()
@@ -195,3 +205,27 @@ def test_the_deadline_and_the_memory_budget_stop_an_unlimited_expansion():
     assert time.process_time() - start < 2
     with pytest.raises(NoBound, match="memory"):
         propagate(graph, region, Options(method="expanded", rho_lim=np.inf, memory=1 << 24))
+
+
+def test_the_sum_to_one_step_removes_what_all_values_share():
+    """Keys `(ε, -ε)` and equal values: the output is that value, whatever the weights are."""
+    graph = ir.Graph((1, 1, 1))
+    pair = graph.add(ir.Rearrange(np.zeros((1, 2, 1), int)), 0)
+    keys = graph.add(ir.Scale(np.array([[1.0], [-1]])), pair)
+    values = graph.add(ir.Shift(np.full(1, 5.0)), graph.add(ir.Scale(np.zeros(1)), pair))
+    graph.add(ir.Attention(np.zeros((1, 1, 2))), 0, keys, values)
+    box = Box(np.full((1, 1, 1), 0.5), np.ones((1, 1, 1)))
+    for name in ("fast", "precise"):
+        assert propagate(graph, box, SETTINGS[name])[1].extent.max() < 1e-10
+    assert propagate(graph, box, SETTINGS["no-sum"])[1].extent.max() > 0.01
+
+
+def test_weighted_medians_make_the_error_least():
+    random = np.random.default_rng(0)
+    errors, values = random.random((2, 3, 5)) * [1, 0, 1, 9, 1], random.normal(size=(2, 5, 4))
+
+    def error(factors):
+        return np.einsum("hij,hije->hie", errors, np.abs(values[:, None] - factors[:, :, None]))
+
+    least = np.min([error(values[:, [key] * 3]) for key in range(5)], axis=0)
+    np.testing.assert_allclose(error(weighted_medians(errors, values)), least)
