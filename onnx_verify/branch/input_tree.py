@@ -12,9 +12,7 @@ from onnx_verify.branch.tree import Candidate, Expansion, Tree, field, record, r
 from onnx_verify.branch.tuning import Multipliers, Relaxation, Tuned
 from onnx_verify.branch.workers import Workers
 
-import os
-
-STEPS = int(os.environ.get("ISTEPS", 5))
+STEPS = 5
 NARROWEST = 1e-9  # of a box that is still split, as a share of the whole
 PIECE_UNITS = 120_000
 
@@ -45,7 +43,7 @@ class InputTree(Tree):
         narrow_batch(self.network, ranges, self.workers.options)
         relaxation = Relaxation(self.network, ranges)
         start = Multipliers(relaxation.usual_alpha(), None, revived(field(branches, "gamma")))
-        tuned = relaxation.tune(None, self.margins, start, STEPS)
+        tuned = relaxation.tune(None, self.margins, start, STEPS, self.workers.options)
         plane = tuned_plane(relaxation, None, self.margins, tuned.multipliers)
         bound = np.maximum(plane.minimum(ranges.box_low, ranges.box_high), branches["bound"])
         low, high = plane.clip(ranges.box_low, ranges.box_high)
@@ -89,9 +87,7 @@ class InputTree(Tree):
         """
         inputs, count = plane.slopes.shape
         widths = (relaxation.ranges.box_high - relaxation.ranges.box_low).astype(np.float32)
-        influence = float(os.environ.get("PL", 0.0)) * np.abs(plane.slopes) + 1e-9 * np.abs(
-            plane.slopes
-        )
+        influence = 1e-9 * np.abs(plane.slopes)  # decides where no unit loses anything
         jacobians = {INPUTS: np.repeat(np.eye(inputs, dtype=np.float32), count, axis=1)}
         for number, layer in enumerate(self.network.layers):
             lines = relaxation.lines[number]

@@ -34,6 +34,7 @@ class Lowered:
 
     Attributes:
         found: The bounds on the arguments of each nonlinear step, with the folded ones.
+        scales: What the left factor of each product was multiplied by. `found` depends on it.
     """
 
     box: Box
@@ -41,6 +42,7 @@ class Lowered:
     ranges: Ranges
     margins: Affine
     found: list[Array]
+    scales: list[float]
 
     def point(self, inputs: Array) -> Array:
         """The point of the box that the network's scaled `inputs` stand for."""
@@ -73,7 +75,8 @@ def lower(
         operands = [values[used] for used in node.inputs]
         values[value] = builder.apply(node, operands, [graph.shape(used) for used in node.inputs])
         values = {v: kept for v, kept in values.items() if last_uses.get(v, math.inf) > value}
-    return Lowered(box, builder.network, builder.ranges, values[graph.output], builder.found)
+    margins = values[graph.output]
+    return Lowered(box, builder.network, builder.ranges, margins, builder.found, builder.scales)
 
 
 class _Builder:
@@ -90,6 +93,7 @@ class _Builder:
         ones, none = np.ones((len(free), 1)), np.zeros((0, 1))
         self.network, self.ranges = Network(len(free)), Ranges(-ones, ones, none, none)
         self.found: list[Array] = []
+        self.scales: list[float] = []
         self._extents = {INPUTS: (-ones[:, 0], ones[:, 0])}
 
     def apply(self, node: Node, operands: list[Affine], shapes: list[Shape]) -> Affine:
@@ -135,13 +139,21 @@ class _Builder:
         left, right = (np.arange(math.prod(shape)).reshape(shape) for shape in shapes)
         left, right = np.broadcast_arrays(left[..., :, None, :], right[..., None, :, :])
         require_room(left.size * (self.network.inputs + self.network.units), self._workers.memory)
-        widths = np.array([np.diff(self._interval(part), axis=0).mean() for part in operands])
-        ratio = widths[1] / widths[0]
-        scale = 2.0 ** round(math.log2(ratio)) if 1e-30 < ratio < 1e30 else 1.0
+        scale = self._balance(operands)
         a, b = operands[0].rows(left.ravel()).scaled(scale), operands[1].rows(right.ravel())
         terms = self._activate(SQUARE, a + b) + self._activate(SQUARE, a + b.scaled(-1)).scaled(-1)
         sums = selection(np.arange(left.size) // left.shape[-1], left.size // left.shape[-1]).T
         return terms.mapped(compact(sums)).scaled(0.25 / scale)
+
+    def _balance(self, factors: list[Affine]) -> float:
+        """A power of two that makes the first factor about as wide as the second."""
+        if self._earlier is not None:
+            scale = self._earlier.scales[len(self.scales)]
+        else:
+            left, right = (np.diff(self._interval(part), axis=0).mean() for part in factors)
+            scale = 2.0 ** round(math.log2(right / left)) if 1e-30 < right / left < 1e30 else 1.0
+        self.scales.append(scale)
+        return scale
 
     def _interval(self, vector: Affine) -> Array:
         middle, radius = vector.offset, vector.allowance

@@ -1,14 +1,17 @@
 """Narrower ranges for the arguments of units, and so closer lines round them."""
 
+from functools import partial
+
 import numpy as np
 
 from onnx_verify.arrays import Array
 from onnx_verify.branch.bounds import FixedLines, tuned_plane
-from onnx_verify.branch.network import Affine, Layer, Network, Ranges
+from onnx_verify.branch.network import Affine, Layer, Network, Ranges, columns
 from onnx_verify.branch.tuning import Multipliers, Relaxation
 from onnx_verify.branch.workers import Workers
 from onnx_verify.options import Options
 
+NARROWING_STEPS = 12
 CACHE_ENTRIES = 60_000  # of one array, so that a few of them stay in a core's cache
 
 
@@ -49,30 +52,74 @@ def quick_range(
 
 
 def tuned_range(
+    relaxation: Relaxation, vector: Affine, entries: Array, steps: int, workers: Workers
+) -> Array:
+    """As `quick_range`, with slopes tuned for each bound."""
+
+    def bound(part: Array) -> Array:
+        start = Multipliers(usual, None, np.zeros((0, 2 * len(part))))
+        return _tuned_sides(relaxation, vector, part, None, start, steps, workers.options)
+
+    usual, piece = relaxation.usual_alpha(), piece_size(relaxation.network) // 2
+    return np.hstack([np.zeros((2, 0)), *workers.map(bound, entries, piece)])
+
+
+def narrow_to_violations(
+    network: Network,
+    ranges: Ranges,
+    sides: Array,
+    chosen: Array,
+    margins: Affine,
+    known: Multipliers,
+    bounds: Array,
+    workers: Workers,
+) -> None:
+    """Narrows in place the `chosen` units of a batch of branches, to what a violation allows.
+
+    At a violation the margins are at most zero, so adding them with weights `gamma ≥ 0` lowers a
+    unit's argument, and a bound on the sum is one on the argument. Tuning starts from the `known`
+    multipliers that gave each branch its bound. The nearer that is to a proof, the nearer the
+    violations lie to the relaxed minimum, and the more weight they start with.
+    """
+
+    def bound(layer: Layer, pairs: Array) -> Array:
+        units, branches = np.tile(pairs.T, 2)
+        widths = ranges.high[layer.span][units, branches] - ranges.low[layer.span][units, branches]
+        weight = (widths / (2 * np.maximum(-bounds[branches], 1e-30))).astype(np.float32)
+        start = known.columns(branches)
+        assert start.beta is not None
+        start = Multipliers(start.alpha, weight * start.beta, weight * start.gamma)
+        relaxation = Relaxation(network, ranges.columns(branches), columns(sides, branches))
+        return _tuned_sides(
+            relaxation,
+            layer.argument,
+            pairs[:, 0],
+            margins,
+            start,
+            NARROWING_STEPS,
+            workers.options,
+        )
+
+    for layer in network.layers:
+        low, high = ranges.low[layer.span], ranges.high[layer.span]
+        pairs = np.argwhere(chosen[layer.span] & (ranges.low <= ranges.high).all(0))
+        if len(pairs):
+            found = np.hstack(workers.map(partial(bound, layer), pairs, piece_size(network) // 2))
+            at = tuple(pairs.T)
+            low[at], high[at] = np.maximum(low[at], found[0]), np.minimum(high[at], found[1])
+
+
+def _tuned_sides(
     relaxation: Relaxation,
     vector: Affine,
     entries: Array,
+    margins: Affine | None,
+    start: Multipliers,
     steps: int,
-    workers: Workers,
-    assumed: tuple[Affine, Multipliers] | None = None,
+    options: Options,
 ) -> Array:
-    """As `quick_range`, with slopes tuned for each bound.
-
-    With `assumed`, the bounds need hold only where its margins are all at most zero. There, adding
-    them with weights `gamma ≥ 0` lowers the objective, so a bound on the sum is one on the entry.
-    Its multipliers, with a column of `gamma` for each entry of `vector`, are where tuning starts.
-    """
-
-    def bound(part: Array) -> Array:
-        margins, start = None, Multipliers(usual, None, np.zeros((0, 2 * len(part))))
-        if assumed is not None:
-            margins, known = assumed
-            start = Multipliers(known.alpha, None, np.tile(known.gamma[:, part], 2))
-        tuned = relaxation.tune(vector.both_sides(part), margins, start, steps)
-        plane = tuned_plane(relaxation, vector.both_sides(part), margins, tuned.multipliers)
-        low, negated = plane.minimum(ranges.box_low, ranges.box_high).reshape(2, -1)
-        return np.array([low, -negated])
-
-    usual, ranges = relaxation.usual_alpha(), relaxation.ranges
-    piece = piece_size(relaxation.network) // 2
-    return np.hstack([np.zeros((2, 0)), *workers.map(bound, entries, piece)])
+    tuned = relaxation.tune(vector.both_sides(entries), margins, start, steps, options)
+    plane = tuned_plane(relaxation, vector.both_sides(entries), margins, tuned.multipliers)
+    ranges = relaxation.ranges
+    low, negated = plane.minimum(ranges.box_low, ranges.box_high).reshape(2, -1)
+    return np.array([low, -negated])

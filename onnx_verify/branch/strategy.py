@@ -1,8 +1,6 @@
 """Chooses how to branch from the network and the property, and shares out the time."""
 
 import math
-import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,14 +9,16 @@ import numpy as np
 
 from onnx_verify.arrays import Array
 from onnx_verify.attack import Attacker, Confirm
-from onnx_verify.branch.bounds import tuned_plane
 from onnx_verify.branch.cases import conjunctions
+from onnx_verify.branch.hunt import Hunt
+from onnx_verify.branch.input_tree import InputTree
 from onnx_verify.branch.lowering import Lowered, lower
 from onnx_verify.branch.narrowing import quick_range, tuned_range
 from onnx_verify.branch.network import Affine
-from onnx_verify.branch.proof import Proof
+from onnx_verify.branch.proof import Proof, tree_kinds
 from onnx_verify.branch.tree import Candidate
 from onnx_verify.branch.tuning import Relaxation
+from onnx_verify.branch.unit_tree import UnitTree
 from onnx_verify.branch.workers import Workers, workers_for
 from onnx_verify.enclose.rounding import allowance
 from onnx_verify.errors import NoBound, OutOfTime
@@ -27,12 +27,9 @@ from onnx_verify.options import Options
 from onnx_verify.spec.conditions import Formula
 from onnx_verify.spec.regions import Box
 
-FEW_INPUTS = int(os.environ.get("FEW", 16))  # up to here the box is split, and beyond it the units
-RANGE_STEPS = int(os.environ.get("RSTEPS", 15))
+RANGE_STEPS = 15
 MARGIN_STEPS = 40
 MOST_AT_ONCE = 10  # conjunctions that take turns
-ATTACK_SHARE = 0.1
-V = os.environ.get("V")
 
 Progress = Callable[[float, float], None]
 """Gets the share of the search that is closed, and the lowest open bound."""
@@ -93,7 +90,7 @@ class _Search:
         self, graph: Graph, box: Box, formula: Formula, workers: Workers, confirm: Confirm
     ) -> None:
         self._graph, self._box, self._formula, self._workers = graph, box, formula, workers
-        self.hunt = _Hunt(Attacker(graph, formula, box), box, workers.options, confirm)
+        self.hunt = Hunt(Attacker(graph, formula, box), box, workers.options, confirm)
         self._lows = np.full(graph.shape(graph.output), -math.inf)
         self._clearance = 0.0
         self._proofs: list[Proof] = []
@@ -118,16 +115,21 @@ class _Search:
         return sum(shares) / max(len(shares), 1)
 
     def steps(self) -> Iterator[None]:
-        few = np.count_nonzero(self._box.high > self._box.low) <= FEW_INPUTS
-        lowered = lower(self._graph, self._box, self._workers, layered=bool(few))
+        kinds = tree_kinds(int(np.count_nonzero(self._box.high > self._box.low)))
+        lowered = lower(self._graph, self._box, self._workers, layered=InputTree in kinds)
         self._bound_margins(lowered)
         if self.is_proved():
             return
         self.hunt.go_on()
         yield
-        if not few and len(lowered.network.layers) > 1:
+        if UnitTree in kinds and len(lowered.network.layers) > 1:
             lowered = lower(
-                self._graph, self._box, self._workers, steps=RANGE_STEPS, earlier=lowered
+                self._graph,
+                self._box,
+                self._workers,
+                layered=InputTree in kinds,
+                steps=RANGE_STEPS,
+                earlier=lowered,
             )
             self._bound_margins(lowered)
             if self.is_proved():
@@ -144,10 +146,9 @@ class _Search:
             Proof(margins.rows(atoms), self._lows[atoms].max() - self._clearance) for atoms in cases
         ]
         self._proofs = sorted(proofs, key=lambda proof: proof.bound)
-        method = Proof.by_inputs if few else Proof.by_units
         memory = self._workers.memory // (2 * min(len(proofs), MOST_AT_ONCE))
         runs = (
-            method(p, lowered.network, lowered.ranges, self._workers, memory) for p in self._proofs
+            p.steps(lowered.network, lowered.ranges, self._workers, memory) for p in self._proofs
         )
         for candidate in _in_turns(runs):
             self.hunt.follow(candidate, lowered)
@@ -157,7 +158,7 @@ class _Search:
     def _bound_margins(self, lowered: Lowered) -> None:
         network, ranges, margins = lowered.network, lowered.ranges, lowered.margins
         atoms = np.arange(len(margins))
-        low, high = quick_range(network, ranges, margins, atoms, self._workers)
+        low, _ = quick_range(network, ranges, margins, atoms, self._workers)
         self._lows = np.maximum(self._lows, low)
         self._clearance = float(allowance(np.nanmax(np.abs(margins.offset), initial=0)))
         atoms = np.unique(
@@ -166,19 +167,11 @@ class _Search:
         relaxation = Relaxation(network, ranges)
         low, _ = tuned_range(relaxation, margins, atoms, MARGIN_STEPS, self._workers)
         self._lows[atoms] = np.maximum(self._lows[atoms], low)
-        if V:
-            print(
-                f"{time.process_time():.1f}",
-                [len(l.argument) for l in network.layers],
-                network.cost,
-                np.sort(self._lows)[:9].round(3),
-                margins.allowance.max(),
-            )
 
 
-def _in_turns(runs: Iterator[Iterator[Candidate | None]]) -> Iterator[Candidate | None]:
+def _in_turns(runs: Iterator[Iterator[Candidate]]) -> Iterator[Candidate]:
     """The steps of all runs, a few runs at a time, so that a hard proof hides no violation."""
-    active: deque[Iterator[Candidate | None]] = deque()
+    active: deque[Iterator[Candidate]] = deque()
     while True:
         while len(active) < MOST_AT_ONCE and (run := next(runs, None)) is not None:
             active.append(run)
@@ -190,42 +183,3 @@ def _in_turns(runs: Iterator[Iterator[Candidate | None]]) -> Iterator[Candidate 
             break
         else:
             active.popleft()
-
-
-class _Hunt:
-    """The attacks that go on beside the proof: on the whole box, and round the best candidates."""
-
-    def __init__(self, attacker: Attacker, box: Box, options: Options, confirm: Confirm) -> None:
-        self._attacker, self._box, self._options, self._confirm = attacker, box, options, confirm
-        self.counterexample: Array | None = None
-        self._start, self._spent, self._turn = time.monotonic(), 0.0, 0
-        self._best: tuple[float, Box, Array] | None = None
-
-    def follow(self, candidate: Candidate | None, lowered: Lowered) -> None:
-        if candidate is None:
-            return
-        point = lowered.point(candidate.point)
-        if candidate.safety <= 0:
-            self.counterexample = self._confirm(point)
-        if self._best is None or candidate.safety < self._best[0]:
-            ends = (lowered.point(candidate.point + side * candidate.reach) for side in (-1, 1))
-            self._best = candidate.safety, Box(*ends), point
-
-    def go_on(self) -> None:
-        from dataclasses import replace
-
-        while self.counterexample is None and self._options.seconds_left() > 0:
-            now = time.monotonic()
-            if self._spent >= ATTACK_SHARE * (now - self._start - 0.3):
-                return
-            self._turn += 1
-            options = replace(self._options, seed=self._options.seed + self._turn)
-            if self._best is not None and self._turn % 2:
-                _, region, point = self._best
-                attempt = self._attacker.run(region, options, self._confirm, 0, point[None])
-                self._best = None
-            else:
-                effort = min(self._turn.bit_length() - 1, 2)
-                attempt = self._attacker.run(self._box, options, self._confirm, effort)
-            self.counterexample = attempt.counterexample
-            self._spent += time.monotonic() - now

@@ -64,12 +64,15 @@ class Tree(ABC):
     @abstractmethod
     def expand(self, branches: Array) -> Expansion: ...
 
+    def take(self) -> tuple[Array, Array]:
+        """The places in the frontier of the next batch, and a copy of its branches."""
+        places = self.frontier.choose(self._piece * self.workers.count)
+        return places, self.frontier.records(places)
+
     def step(self) -> Candidate:
         """Expands one batch. If the deadline interrupts that, the batch stays open."""
-        places = self.frontier.choose(self._piece * self.workers.count)
-        done = self.workers.map(
-            lambda part: self.expand(self.frontier.records(part)), places, self._piece
-        )
+        places, branches = self.take()
+        done = self.workers.map(self.expand, branches, self._piece)
         self.frontier.replace(places, np.concatenate([part.children for part in done]))
         self.branches += len(places)
         self.stuck = min(self.stuck, *(part.stuck for part in done))

@@ -12,6 +12,7 @@ import numpy as np
 from onnx_verify.arrays import Array
 from onnx_verify.branch.lines import Lines, Pair, lines_of
 from onnx_verify.branch.network import INPUTS, Affine, Form, Network, Ranges, columns
+from onnx_verify.options import Options
 
 SINGLE = np.float32
 ALPHA_RATE, BETA_RATE, GAMMA_RATE = 0.25, 0.15, 0.4
@@ -24,7 +25,7 @@ class Multipliers:
 
     Attributes:
         alpha: Turns the lines of each unit.
-        beta: Adds `beta · (z - high)` for a unit's argument `z` if positive, else `beta · (z - low)`.
+        beta: For a unit's argument `z`, adds `beta · (z - high)` if positive, else with `low`.
         gamma: The weight of each margin, at least zero.
     """
 
@@ -103,7 +104,12 @@ class Relaxation:
         return np.concatenate([nothing, *(lines.usual() for lines in self.lines)])
 
     def tune(
-        self, objective: Form | None, margins: Affine | None, start: Multipliers, steps: int
+        self,
+        objective: Form | None,
+        margins: Affine | None,
+        start: Multipliers,
+        steps: int,
+        options: Options,
     ) -> Tuned:
         """Raises the bound on `objective + gamma · margins`. Alone, `gamma` keeps a sum of one."""
         count = start.gamma.shape[1]
@@ -122,6 +128,7 @@ class Relaxation:
         alpha_adam, gamma_adam = _Adam(ALPHA_RATE), _Adam(GAMMA_RATE)
 
         for step in range(steps):
+            options.check_deadline()
             form = Form({}, np.zeros(count, SINGLE))
             if objective is not None:
                 terms = {source: term.astype(SINGLE) for source, term in objective.terms.items()}

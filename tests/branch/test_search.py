@@ -10,7 +10,7 @@ from random_networks import add_layer, confirm_in, perceptron, shifted
 from scipy.optimize import linprog, minimize
 
 from onnx_verify import branch
-from onnx_verify.branch import strategy
+from onnx_verify.branch import proof
 from onnx_verify.ir import Add, Dense, Elementwise, Graph, Max, Product, Rearrange, Softmax
 from onnx_verify.ir.functions import GELU, LOG, RELU, SIGMOID, SIN, TANH
 from onnx_verify.options import Options
@@ -22,7 +22,8 @@ FIRST = Formula("any", (0,))
 
 @pytest.fixture(params=["inputs", "units"])
 def splitting(request, monkeypatch):
-    monkeypatch.setattr(strategy, "FEW_INPUTS", 100 if request.param == "inputs" else -1)
+    monkeypatch.setattr(proof, "FEW_INPUTS", 100 if request.param == "inputs" else -1)
+    monkeypatch.setattr(proof, "MANY_INPUTS", -1)
 
 
 def cube(size, radius=1.0):

@@ -1,0 +1,76 @@
+"""Every range that a proof relies on holds at sampled and extreme points."""
+
+import numpy as np
+import pytest
+from random_networks import add_layer, perceptron
+
+from onnx_verify.branch.input_tree import InputTree
+from onnx_verify.branch.lowering import lower
+from onnx_verify.branch.network import INPUTS, Affine
+from onnx_verify.branch.unit_tree import UnitTree
+from onnx_verify.branch.workers import workers_for
+from onnx_verify.ir import Elementwise, Graph, Product, Rearrange, Shift
+from onnx_verify.ir.functions import GELU, RELU, SIGMOID
+from onnx_verify.options import Options
+from onnx_verify.spec.regions import Box
+
+
+@pytest.fixture
+def workers():
+    with workers_for(Options(threads=1).started()) as workers:
+        yield workers
+
+
+def sample(lowered, count):
+    """Scaled inputs, of which many lie on faces and corners, with their arguments and margins."""
+    network = lowered.network
+    values = {INPUTS: np.random.default_rng(0).uniform(-2, 2, (network.inputs, count)).clip(-1, 1)}
+    arguments = []
+    for number, layer in enumerate(network.layers):
+        arguments.append(layer.argument.evaluate(values))
+        values[number] = layer.function.value(arguments[-1])
+    return values[INPUTS], np.concatenate(arguments), lowered.margins.evaluate(values)
+
+
+@pytest.mark.parametrize("seed", [13, 18, 20])
+def test_a_second_lowering_of_a_product_keeps_true_ranges(workers, seed):
+    """With these seeds, the tighter bounds call for another scale between the factors."""
+    random, graph, value = np.random.default_rng(seed), Graph((20,)), 0
+    for _ in range(3):
+        value = graph.add(Elementwise(RELU), add_layer(graph, value, 8, random))
+    column = Rearrange(np.arange(2).reshape(2, 1, 1))
+    left = graph.add(column, add_layer(graph, value, 2, random))
+    right = graph.add(column, graph.add(Shift(np.full(2, 9.0)), add_layer(graph, 0, 2, random)))
+    graph.add(Rearrange(np.arange(2)), graph.add(Product(), left, right))
+    box = Box(np.full(20, -0.3), np.full(20, 0.3))
+    lowered = lower(graph, box, workers, steps=15, earlier=lower(graph, box, workers))
+    points, arguments, margins = sample(lowered, 500)
+    assert ((lowered.ranges.low <= arguments) & (arguments <= lowered.ranges.high)).all()
+    assert pytest.approx(graph.evaluate(0.3 * points.T)) == margins.T
+
+
+@pytest.mark.parametrize("kind", [InputTree, UnitTree])
+@pytest.mark.parametrize("function", [RELU, SIGMOID, GELU], ids=lambda f: f.name)
+@pytest.mark.parametrize("atoms", [1, 2])
+def test_every_violation_stays_in_an_open_branch(workers, kind, function, atoms):
+    """This is what makes an empty frontier a proof, whatever was split, clipped or narrowed."""
+    graph = perceptron([4, 16, 16, atoms], seed=atoms, function=function)
+    lowered = lower(graph, Box(np.full(4, -3.0), np.full(4, 3.0)), workers)
+    points, arguments, margins = sample(lowered, 4000)
+    level = np.sort(margins.max(0))[20]
+    chosen = margins.max(0) <= level
+    points, arguments = points[:, chosen].T[:, None], arguments[:, chosen].T[:, None]
+    safety = margins.max(0)[chosen, None] - level
+    shifted = lowered.margins + Affine.constant(np.full(atoms, -level))
+    tree = kind(lowered.network, lowered.ranges, shifted, -1e3, workers, 10**9)
+    narrowed = 0
+    for _ in range(8):
+        tree.step()
+        branches = tree.frontier.records(tree.frontier.choose(10**6))
+        holds = ((branches["low"] <= arguments) & (arguments <= branches["high"])).all(2)
+        if kind is InputTree:
+            holds &= ((branches["box_low"] <= points) & (points <= branches["box_high"])).all(2)
+        else:
+            narrowed += branches["due"].sum()
+        assert (holds & (branches["bound"] <= safety)).any(1).all()
+    assert kind is InputTree or narrowed
