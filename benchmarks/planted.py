@@ -16,14 +16,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
-from tables import Rows, markdown
+from tables import ROOT, Rows, markdown
 
 from onnx_verify import Options, verify
 from onnx_verify.attack import attack
 from onnx_verify.graph import load_model, specialise
 from onnx_verify.spec.conditions import Formula
 from onnx_verify.spec.regions import Box
+
+sys.path.insert(0, str(ROOT / "tests"))
+
+import random_models
 
 TOKENS, WIDTH = 3, 8
 SETTINGS = {
@@ -32,43 +35,16 @@ SETTINGS = {
 }
 
 
-class Builder:
-    """`builder.MatMul(x, weight)` adds a node. Operands that are not names become weights."""
-
-    def __init__(self, random):
-        self.random, self.nodes, self.weights = random, [], []
-
-    def __getattr__(self, operator):
-        def add(*operands, **attributes):
-            names = [each if isinstance(each, str) else self._weight(each) for each in operands]
-            output = f"t{len(self.nodes)}"
-            self.nodes.append(helper.make_node(operator, names, [output], **attributes))
-            return output
-
-        return add
-
-    def _weight(self, value):
-        array = np.asarray(value)
-        array = array.astype(np.float32) if array.dtype.kind == "f" else array
-        self.weights.append(numpy_helper.from_array(array, f"w{len(self.weights)}"))
-        return self.weights[-1].name
-
+class Builder(random_models.Builder):
     def dense(self, x, inputs=WIDTH, outputs=WIDTH):
         weight = self.random.normal(0, inputs**-0.5, (inputs, outputs))
         return self.Add(self.MatMul(x, weight), self.random.normal(0, 0.1, outputs))
-
-    def model(self, output):
-        x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, (TOKENS, WIDTH))
-        y = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None)
-        graph = helper.make_graph(self.nodes, "planted", [x], [y], self.weights)
-        opsets = [helper.make_opsetid("", 20)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
     def function(self, output):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        session = onnxruntime.InferenceSession(self.model(output), options)
+        session = onnxruntime.InferenceSession(self.model(output).SerializeToString(), options)
         return lambda x: session.run(None, {"x": x.astype(np.float32)})[0].astype(np.float64)
 
 
@@ -144,8 +120,8 @@ def highest_point(function, box):
 
 
 def plant(body, trigger, seed, folder):
-    random = np.random.default_rng([seed, list(BODIES).index(body), list(TRIGGERS).index(trigger)])
-    b = Builder(random)
+    b = Builder(TOKENS, WIDTH, [seed, list(BODIES).index(body), list(TRIGGERS).index(trigger)])
+    random = b.random
     centre = np.round(random.normal(size=(TOKENS, WIDTH)) * 256) / 256
     radius = 2.0 ** -random.integers(3, 9)
     whole, inner = (Box(centre - r, centre + r) for r in (radius, radius / 2))
@@ -163,7 +139,7 @@ def plant(body, trigger, seed, folder):
     output = b.Sub(margin, b.Mul(fired, height))
     assert b.function(output)(secret).item() < 0 < b.function(output)(centre).item()
     path = folder / "planted.onnx"
-    path.write_bytes(b.model(output))
+    onnx.save(b.model(output), path)
     return Planted(path, whole, inner, secret)
 
 

@@ -105,6 +105,8 @@ class Record:
         self._witnesses = witness_files(instance.key() for instance in instances)
         self._results, self._details = folder / "results.csv", folder / "details.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
+        if self._results.exists() and not self._details.exists():
+            read_rows(self._results)  # It is not ours, so it must not be mended if it is no batch.
         self._mend()
         self._rows = read_rows(self._results)
         self._drop_outdated()

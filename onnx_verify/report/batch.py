@@ -16,7 +16,8 @@ def write_batch_report(
     from onnx_verify.report import charts
 
     solved = [row.seconds for row in rows if row.result in ("sat", "unsat")]
-    summary = [(word, str(count)) for word, count in Counter(row.result for row in rows).items()]
+    counts = Counter(row.result for row in rows)
+    summary: list[tuple[str, str]] = [(word, str(count)) for word, count in counts.items()]
     times, wrong = {"this run": solved}, set()
     known = [(expected or {}).get(row.key()) for row in rows]
     if expected is not None:
@@ -28,7 +29,7 @@ def write_batch_report(
     several = len({row.category for row in rows}) > 1
 
     def cells(row: Row, answer: Known | None) -> list[Cell]:
-        said: Cell = answer and answer.result.replace("unknown", "open")
+        said: Cell = answer.result.replace("unknown", "open") if answer else None
         if row in wrong:
             said = tag("td", f"{said}: disagrees", class_="error")
         result = tag("td", row.result, class_=row.result)

@@ -23,8 +23,10 @@ _MOST_DOTS = 60
 def embedded(figure: Figure, description: str) -> Element:
     """As an image, in which no script can run. The browser's fonts draw its text."""
     svg = io.BytesIO()
-    settings = {"svg.fonttype": "none", "svg.hashsalt": "onnx-verify"}
-    with matplotlib.rc_context(settings), warnings.catch_warnings():
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "onnx-verify"}),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(svg, format="svg", metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -82,6 +82,13 @@ def test_a_record_resumes_after_its_last_whole_row(tmp_path, cut, left):
     assert rows[0].reason == "too wide"
 
 
+def test_another_file_named_results_is_left_alone(tmp_path):
+    (tmp_path / "results.csv").write_text("epoch,loss\n1,0.5")
+    with pytest.raises(InputError, match="line 1: expected the columns"):
+        Record(tmp_path, [], {})
+    assert (tmp_path / "results.csv").read_text() == "epoch,loss\n1,0.5"
+
+
 def test_a_row_is_run_again_only_if_its_question_changed(tmp_path):
     path, out = write_benchmark(tmp_path / "toy"), tmp_path / "out"
 

@@ -3,27 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
 
 import numpy as np
 
 from onnx_verify.arrays import Array, Shape
 from onnx_verify.errors import InputError
+from onnx_verify.spec.tensors import Port
 from onnx_verify.spec.vnnlib.declarations import Tensor
 from onnx_verify.spec.vnnlib.property import Property
-
-
-class Port(Protocol):
-    """An input or output of a model. A free axis is None, and `ranked` says if there is a shape."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    @property
-    def shape(self) -> Sequence[int | None]: ...
-    @property
-    def ranked(self) -> bool: ...
 
 
 def bind(
