@@ -42,9 +42,8 @@ class AffineDomain(Domain[PolyZonotope]):
         elif isinstance(region, Hull):
             x = PolyZonotope.row_balls(self.table, self._origin, _corners(region), "simplex")
         else:
-            x = PolyZonotope.box(self.table, self._origin, limits.radius)
-        assert isinstance(source := self.table.tape[0], Source)
-        self.input_source = source
+            x = PolyZonotope.box(self.table, self._origin, limits.padded_radius)
+        self.input_source = next(step for step in self.table.tape if isinstance(step, Source))
         return x.within(limits)
 
     def shape(self, x: PolyZonotope) -> Shape:
@@ -68,7 +67,7 @@ class AffineDomain(Domain[PolyZonotope]):
         for part in fixed:
             middle = middle + part.evaluate(known[part.source])
         below, above = x.extent_of(free)
-        return Interval(middle - below, middle + above)
+        return Interval.reaching(middle, below, above)
 
     def linear(self, operation: ir.Linear, x: PolyZonotope) -> PolyZonotope:
         return x.map(operation)

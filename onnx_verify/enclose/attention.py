@@ -6,16 +6,17 @@ from onnx_verify import ir
 from onnx_verify.arrays import Array
 from onnx_verify.enclose.affine import linear_terms
 from onnx_verify.enclose.interval import value_hull
-from onnx_verify.enclose.maps import LeftProduct, RowUpdate, TurnedProduct
-from onnx_verify.enclose.rules import Rules
+from onnx_verify.enclose.maps import LeftProduct, RowUpdate
+from onnx_verify.enclose.products import enclose_products, enclose_weighted_sum, is_quick_to_mix
 from onnx_verify.enclose.softmax import enclose_softmax
 from onnx_verify.sets import PolyZonotope
 
 _LOOSE_WEIGHTS = 0.5
+_NEGLIGIBLE_SCORE = 0.05
 
 
 def enclose_attention(
-    rules: Rules, bias: Array, q: PolyZonotope, k: PolyZonotope, v: PolyZonotope
+    bias: Array, q: PolyZonotope, k: PolyZonotope, v: PolyZonotope
 ) -> PolyZonotope:
     """Encloses `softmax(q kᵀ + bias) v`.
 
@@ -25,32 +26,33 @@ def enclose_attention(
 
         out_i = o_i + δv̄ + Σ_j p_ij (v0_j - o_i) + Σ_j p_ij (δv_j - δv̄)
 
-    Only the last sum holds a product, and what the values have in common is not in it.
+    Only the last sum holds a product, and what the values have in common is not in it. Any `π` is
+    valid, and it is zero where most symbols belong to one token and mixing them would be slow.
     """
-    scores = q.centre @ k.centre.mT
-    p0 = ir.Softmax(bias).evaluate(scores)
-    pi = p0.mean(-2, keepdims=True)
-    relative = np.eye(pi.shape[-1]) - pi
-    p = enclose_softmax(rules, bias, _scores(rules, q, k, relative))
+    p0 = ir.Softmax(bias).evaluate(q.centre @ k.centre.mT)
+    pi = p0.mean(-2, keepdims=True) * (is_quick_to_mix(k) and is_quick_to_mix(v))
+    p = enclose_softmax(bias, _scores(q, _less_mean(k, pi)))
 
     o = p0 @ v.centre
     mix = RowUpdate(np.ones(p.shape), o, ir.Dense(v.centre))
-    turned = (*v.shape[:-2], v.shape[-1], v.shape[-2])
-    relative_v = PolyZonotope.combination(np.zeros(turned), [(TurnedProduct(relative.mT), v)])
-    rest = rules.bilinear(p, relative_v)
-    del relative_v
+    rest = enclose_weighted_sum(p, _less_mean(v, pi))
+    through = p.centre + (1 - p.centre.sum(-1, keepdims=True)) * pi
     out = PolyZonotope.combination(
-        o + mix.apply(p.centre[None])[0] + rest.centre,
-        [(mix, p), (LeftProduct(p.centre @ relative + pi), v), (None, rest)],
+        o + mix.apply(p.centre[None])[0], [(mix, p), (LeftProduct(through), v), (None, rest)]
     )
     if p.radius().sum(-1).max() < _LOOSE_WEIGHTS:
         return out
     return _within_value_hull(out, bias, v)
 
 
-def _scores(rules: Rules, q: PolyZonotope, k: PolyZonotope, relative: Array) -> PolyZonotope:
-    k = PolyZonotope.combination(k.centre, [(LeftProduct(relative), k)])
-    rest = rules.bilinear(q, k)
+def _less_mean(x: PolyZonotope, pi: Array) -> PolyZonotope:
+    if not pi.any():
+        return x
+    return PolyZonotope.combination(x.centre, [(LeftProduct(np.eye(pi.shape[-1]) - pi), x)])
+
+
+def _scores(q: PolyZonotope, k: PolyZonotope) -> PolyZonotope:
+    rest = enclose_products(q, k, _NEGLIGIBLE_SCORE)
     centre = q.centre @ k.centre.mT + rest.centre
     return PolyZonotope.combination(centre, [*linear_terms(q, k), (None, rest)])
 

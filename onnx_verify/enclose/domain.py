@@ -79,6 +79,10 @@ class Domain(ABC, Generic[Enclosure]):
     def shape(self, x: Enclosure) -> Shape:
         return self.bounds(x).low.shape
 
+    def enclose(self, value: int, *inputs: Enclosure) -> Enclosure:
+        """The enclosure of a value of the graph, from those of its node's inputs."""
+        return self.apply(self.graph.nodes[value - 1].operation, *inputs)
+
     def apply(self, operation: ir.Operation, *inputs: Enclosure) -> Enclosure:
         match operation:
             case ir.Linear():

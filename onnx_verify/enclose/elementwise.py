@@ -4,9 +4,10 @@ import numpy as np
 
 from onnx_verify import ir
 from onnx_verify.arrays import Array
-from onnx_verify.enclose.remainder import chord_slope, remainder_range
+from onnx_verify.enclose.remainder import check_domain, chord_slope, remainder_range
 from onnx_verify.errors import NoBound
 from onnx_verify.sets import Interval, PolyZonotope
+from onnx_verify.sets.interval import ROUNDING_PAD
 from onnx_verify.sets.symbols import Remainder
 
 
@@ -19,16 +20,30 @@ def enclose_elementwise(
     range, which becomes one symbol. The chord's slope, the default, makes that range least for a
     convex or concave `f`.
     """
+    slope, rest = line_and_rest(function, ranges, slope)
+    return line_with_error(function, x, ranges, slope, rest)[0]
+
+
+def line_and_rest(
+    function: ir.Function, ranges: Interval, slope: Array | None = None
+) -> tuple[Array, Interval]:
+    """The slope, and the range of `f(x) - slope * x`."""
     if not ranges.is_finite():
         raise NoBound("the bounds overflowed")
-    if not function.defined(*ranges).all():
-        raise NoBound(f"the input of {function.name} may leave its domain")
-    if slope is None:
-        slope = chord_slope(function, *ranges)
-    rest = remainder_range(function, slope, *ranges)
+    check_domain(function, ranges)
+    slope = chord_slope(function, *ranges) if slope is None else slope
+    return slope, remainder_range(function, slope, *ranges)
+
+
+def line_with_error(
+    function: ir.Function, x: PolyZonotope, ranges: Interval, slope: Array, rest: Interval
+) -> tuple[PolyZonotope, PolyZonotope]:
+    """`slope * x + error`, and the error, whose symbols are defined as the line's remainder."""
     centre = slope * x.centre + rest.middle
-    error = PolyZonotope.box(x.table, np.zeros(x.shape), rest.radius)
-    entries = np.flatnonzero(rest.radius)
-    arrays = (x.centre, ranges.low, ranges.high, slope, centre, rest.radius)
+    pad = ROUNDING_PAD * (np.abs(slope) * ranges.magnitude + rest.magnitude)
+    radius = np.where(rest.radius == 0, 0, rest.radius + pad)
+    error = PolyZonotope.box(x.table, np.zeros(x.shape), radius)
+    entries = np.flatnonzero(radius)
+    arrays = (x.centre, ranges.low, ranges.high, slope, centre, radius)
     error.defined_as(Remainder(x.step, function, entries, *(a.flat[entries] for a in arrays)))
-    return PolyZonotope.combination(centre, [(ir.Scale(slope), x), (None, error)])
+    return PolyZonotope.combination(centre, [(ir.Scale(slope), x), (None, error)]), error

@@ -5,7 +5,7 @@ import numpy as np
 from onnx_verify import ir
 from onnx_verify.arrays import Array
 from onnx_verify.enclose.domain import Domain
-from onnx_verify.enclose.remainder import remainder_range
+from onnx_verify.enclose.remainder import check_domain, remainder_range
 from onnx_verify.sets import Interval
 from onnx_verify.spec.regions import Region
 
@@ -43,12 +43,12 @@ class IntervalDomain(Domain[Interval]):
         return x
 
     def linear(self, operation: ir.Linear, x: Interval) -> Interval:
-        """`|A(x - middle)| ≤ |A| radius`. Maps that only move or scale keep the ends as they are."""
-        if operation.reach in ("move", "entry"):
+        """`|A(x - middle)| ≤ |A| radius`. Monotone maps take the ends to the ends."""
+        if operation.reach in ("move", "entry") or isinstance(operation, ir.Sum):
             first, second = operation.apply(np.array(x))
             return Interval(np.minimum(first, second), np.maximum(first, second))
         middle = operation.apply(x.middle[None])[0]
-        return Interval.around(middle, operation.apply_absolute(x.radius[None])[0])
+        return Interval.around(middle, operation.apply_absolute(x.padded_radius[None])[0])
 
     def shift(self, offset: Array, x: Interval) -> Interval:
         return Interval(x.low + offset, x.high + offset)
@@ -57,6 +57,8 @@ class IntervalDomain(Domain[Interval]):
         return Interval(*np.sum(terms, axis=0))
 
     def elementwise(self, function: ir.Function, x: Interval) -> Interval:
+        if x.is_finite():
+            check_domain(function, x)
         return remainder_range(function, 0.0, *x)
 
     def product(self, a: Interval, b: Interval) -> Interval:

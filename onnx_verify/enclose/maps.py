@@ -31,22 +31,8 @@ class LeftProduct:
     def transpose(self, y: Array, shape: Shape) -> Array:
         return np.asarray(y.mT @ self.matrix if self.turned else self.matrix.mT @ y)
 
-
-@dataclass(frozen=True, eq=False)
-class TurnedProduct:
-    """`x.mT @ matrix`."""
-
-    matrix: Array
-    reach: ClassVar[Reach] = "all"
-
-    def output_shape(self, *shapes: Shape) -> Shape:
-        return (*shapes[0][:-2], shapes[0][-1], self.matrix.shape[-1])
-
-    def apply(self, x: Array) -> Array:
-        return np.asarray(x.mT @ self.matrix)
-
-    def transpose(self, y: Array, shape: Shape) -> Array:
-        return np.asarray(self.matrix @ y.mT)
+    def apply_absolute(self, x: Array) -> Array:
+        return LeftProduct(np.abs(self.matrix), self.turned).apply(x)
 
 
 @dataclass(frozen=True, eq=False)

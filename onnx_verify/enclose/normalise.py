@@ -1,14 +1,21 @@
 """Layer norm and RMS norm, as a projection on a sphere."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 import numpy as np
 
 from onnx_verify import ir
+from onnx_verify.arrays import Array, Shape
+from onnx_verify.enclose.cap import Cap, enclose_directions
 from onnx_verify.enclose.maps import RowDot, RowSpread, RowUpdate
 from onnx_verify.errors import NoBound
 from onnx_verify.sets import PolyZonotope
 
+_MOST_GROWTH = 0.5
 
-def enclose_normalise(epsilon: float, x: PolyZonotope) -> PolyZonotope:
+
+def enclose_normalise(epsilon: float, x: PolyZonotope, chain: int = 1) -> PolyZonotope:
     """Encloses `x / sqrt(mean(x²) + epsilon)`.
 
     Append `sqrt(d * epsilon)` to a row to get `z`; the result is `sqrt(d) z/‖z‖` without that last
@@ -17,32 +24,57 @@ def enclose_normalise(epsilon: float, x: PolyZonotope) -> PolyZonotope:
         z/‖z‖ = cosθ c + s b,    s = ((1+a)² + ‖b‖²)^-½,    cosθ = (1+a) s
 
     Bounds on `a` and `‖b‖` give ranges for `s` and `cosθ`. One symbol covers `cosθ`. The middle of
-    `s` is the slope, and the rest lies in the ellipsoid of `b` times the radius of `s`. A row whose
-    length may come near zero gets the unit ball instead.
+    `s` is the slope, and the rest lies in the ellipsoid of `b` times the radius of `s`.
+
+    That widens the set by the radius of `s`, again in each of a `chain` of norms. A row that would
+    grow too much gets a `Cap` instead, which forgets the symbols but does not grow. A row whose
+    length may come near zero gets the unit ball.
     """
     width = x.shape[-1]
     rho = np.sqrt((x.centre**2).sum(-1, keepdims=True) + width * epsilon)
     if not (rho > 0).all():
         raise NoBound("a norm layer with no epsilon divides by zero")
-    c = x.centre / rho
+    c, last = x.centre / rho, np.sqrt(width * epsilon) / rho
     a = PolyZonotope.combination(0 * rho, [(RowDot(c / rho), x)]).deviations()
     b = PolyZonotope.combination(0 * c, [(RowUpdate(c / rho, c, ir.Scale(1 / rho)), x)])
     ellipsoid = b.ellipsoid()
-    r_b = np.hypot(ellipsoid.longest()[..., None], a.magnitude * np.sqrt(width * epsilon) / rho)
-    fits = (a.low > -1) & (r_b < 2 * (1 + a.low))
-    near, far = np.where(fits, 1 + a.low, 1), 1 + a.high
-    s_low, s_high, cos_low = 1 / np.hypot(far, r_b), 1 / near, near / np.hypot(near, r_b)
+    r_b = np.hypot(ellipsoid.longest()[..., None], a.magnitude * last)
+    linear = (a.low > -1) & (r_b < 2 * (1 + a.low))
+    near, far = np.where(linear, 1 + a.low, 1), 1 + a.high
+    s_low, s_high = 1 / np.hypot(far, r_b), 1 / near
+    growth = (s_high - s_low) / 2
+
+    axis, lowest = c * linear, np.where(linear, near / np.hypot(near, r_b), 1)
+    factors = np.where(linear[..., None], ellipsoid.root * growth[..., None], np.eye(width))
+    for row, cap in _caps(x, rho, last, ~linear | (growth * chain > _MOST_GROWTH)):
+        linear[row] = False
+        axis[row], lowest[row], factors[row] = cap.axis[:-1], cap.lowest, cap.factors[:-1]
+
     root = width**0.5
-    cosine = PolyZonotope.box(x.table, 0 * rho, fits * (1 - cos_low) / 2)
-    factors = np.where(
-        fits[..., None], ellipsoid.root * (s_high - s_low)[..., None] / 2, np.eye(width)
-    )
-    rest = PolyZonotope.row_balls(x.table, 0 * c, root * factors)
     return PolyZonotope.combination(
-        root * fits * c * (1 + cos_low) / 2,
+        root * axis * (1 + lowest) / 2,
         [
-            (ir.Scale(root * fits * (s_low + s_high) / 2), b),
-            (RowSpread(root * c), cosine),
-            (None, rest),
+            *([(ir.Scale(root * linear * (s_low + s_high) / 2), b)] if linear.any() else []),
+            (RowSpread(root * axis), PolyZonotope.box(x.table, 0 * rho, (1 - lowest) / 2)),
+            (None, PolyZonotope.row_balls(x.table, 0 * c, root * factors)),
         ],
     )
+
+
+def _caps(x: PolyZonotope, rho: Array, last: Array, marked: Array) -> Iterator[tuple[Shape, Cap]]:
+    """The caps of those `marked` rows that have one."""
+    if not marked.any():
+        return
+    rows, generators = list(map(tuple, np.argwhere(marked[..., 0]))), x.row_generators()
+
+    def cap(row: Shape) -> Cap | None:
+        # One round from the least trace is the best compromise between the axes.
+        *_, matrix = islice(generators(row).ellipsoids(), 2)
+        centre = np.append(x.centre[row] / rho[row], last[row])
+        return enclose_directions(centre, np.pad(matrix / rho[row] ** 2, (0, 1)))
+
+    def work(pieces: Iterator[slice]) -> list[tuple[Shape, Cap | None]]:
+        return [(rows[piece.start], cap(rows[piece.start])) for piece in pieces]
+
+    for found in x.table.workers.lanes(len(rows), 1, work):
+        yield from ((row, cap) for row, cap in found if cap)

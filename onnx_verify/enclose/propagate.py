@@ -45,7 +45,7 @@ def run(domain: Domain[Enclosure], region: Region, observe: Observer | None = No
             observe(domain, 0, live[0])
         for value, node in enumerate(graph.nodes, 1):
             domain.options.check_deadline()
-            live[value] = domain.apply(node.operation, *(live[used] for used in node.inputs))
+            live[value] = domain.enclose(value, *(live[used] for used in node.inputs))
             for used in set(node.inputs):
                 if last_uses[used] == value:
                     del live[used]

@@ -1,10 +1,20 @@
 """The exact range of what a line leaves of an elementwise function."""
 
+from itertools import chain
+
 import numpy as np
 
 from onnx_verify.arrays import Array
+from onnx_verify.errors import NoBound
 from onnx_verify.ir import Function
 from onnx_verify.sets import Interval
+
+_SECANTS = 64
+
+
+def check_domain(function: Function, ranges: Interval) -> None:
+    if not function.defined(*ranges).all():
+        raise NoBound(f"the input of {function.name} may leave its domain")
 
 
 def chord_slope(function: Function, low: Array, high: Array) -> Array:
@@ -66,3 +76,28 @@ def _turning_value(function: Function, slope: Array, start: Array, stop: Array) 
     from_start = values[0] + np.minimum(slopes[0], 0) * (stop - start)
     from_stop = values[1] - np.maximum(slopes[1], 0) * (stop - start)
     return np.asarray(sign * np.fmax(from_start, from_stop))
+
+
+def secant_spread(
+    function: Function, slope: Array, kappas: list[Array], centre: Array, ranges: Interval
+) -> list[Array]:
+    """For each `κ`, a `k` with `|e(δ)| ≤ k |δ|`, where `e(δ) = f(c + δ) - f(c) - slope δ - κ δ²`.
+
+    Take a grid that holds `c` and every kink. Between neighbours `δ1` and `δ2`, the chord of `e` is
+    within `k |δ|` if its ends are, and `e` leaves its chord by at most
+    `max|e''| (δ - δ1)(δ2 - δ)/2 ≤ max|e''| gap |δ|/2`. Infinite where there is no such bound.
+    """
+    low, high = np.minimum(ranges.low, centre), np.maximum(ranges.high, centre)
+    own, spreads = function.value(centre), np.zeros((len(kappas), *centre.shape))
+    shares = np.linspace(0, 1, _SECANTS + 1)[1:]
+    grid = (centre + share * (end - centre) for end in (low, high) for share in shares)
+    for point in chain(grid, (np.clip(kink, low, high) for kink in function.kinks)):
+        value, move = function.value(point), point - centre
+        rounding = 1e-15 * (np.abs(value) + np.abs(own) + np.abs(slope * point))
+        length = np.where(move == 0, np.inf, np.abs(move))
+        for spread, kappa in zip(spreads, kappas, strict=True):
+            error = np.abs(value - own - (slope + kappa * move) * move) + rounding
+            np.maximum(spread, error / length, out=spread)
+    gap = np.maximum(high - centre, centre - low) / _SECANTS
+    spreads += (function.curvature(low, high) + 2 * np.abs(kappas)) * gap / 2
+    return list(np.where(function.defined(low, high) & ~np.isnan(spreads), spreads, np.inf))

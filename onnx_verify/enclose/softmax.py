@@ -4,10 +4,11 @@ import numpy as np
 
 from onnx_verify import ir
 from onnx_verify.arrays import Array
+from onnx_verify.enclose.elementwise import enclose_elementwise
 from onnx_verify.enclose.interval import log_softmax_range
 from onnx_verify.enclose.maps import RowSpread, RowUpdate
+from onnx_verify.enclose.products import LONGEST_ROW
 from onnx_verify.enclose.remainder import chord_slope
-from onnx_verify.enclose.rules import Rules
 from onnx_verify.ir.functions import EXP
 from onnx_verify.sets import Interval, PolyZonotope
 
@@ -15,7 +16,7 @@ _MASKED = -1e300  # stands for -inf: its exponential is zero, and zero times it 
 _USELESS_LINE = 3.0
 
 
-def enclose_softmax(rules: Rules, bias: Array, scores: PolyZonotope) -> PolyZonotope:
+def enclose_softmax(bias: Array, scores: PolyZonotope) -> PolyZonotope:
     """Encloses `softmax(scores + bias)`.
 
     Let `p0` be the weights at the centre and `u = δ - p0·δ`. Exactly, `p_j = exp(log p0_j + u_j -
@@ -38,7 +39,7 @@ def enclose_softmax(rules: Rules, bias: Array, scores: PolyZonotope) -> PolyZono
     # A line is no use where it would carry an exponent far wider than the true one.
     slope = chord_slope(EXP, *ranges)
     slope = np.where(slope * linear.radius > _USELESS_LINE * weights.radius, 0, slope)
-    return rules.curve(EXP, exponent, ranges, slope).within(weights)
+    return enclose_elementwise(EXP, exponent, ranges, slope).within(weights)
 
 
 def _largest_log_sum(log_p0: Array, u: PolyZonotope) -> Array:
@@ -52,6 +53,8 @@ def _largest_log_sum(log_p0: Array, u: PolyZonotope) -> Array:
     log_weights = log_p0 + log_ratio
     usable = (log_weights < 100).all(-1)
     scale = np.exp(np.where(usable[..., None], log_weights / 2, -np.inf))
-    z = np.minimum(u.ellipsoid(scale).longest() ** 2, ((scale * u.radius()) ** 2).sum(-1))
+    z = ((scale * u.radius()) ** 2).sum(-1)
+    if u.shape[-1] <= LONGEST_ROW:
+        z = np.minimum(z, u.ellipsoid(scale).longest() ** 2)
     direct = np.logaddexp.reduce(log_p0 + top, axis=-1)
     return np.asarray(np.minimum(np.where(usable, np.log1p(z), np.inf), direct))

@@ -164,7 +164,7 @@ def _stage_matrix(form: Form, stage: Stage, later: Stage, remaining: Array) -> A
 
 
 def eliminate(matrix: Array, count: int, workers: Workers) -> Array | None:
-    """A symmetric `P` with `yᵀPy ≤ (x, y)ᵀ matrix (x, y)` for all `x`, the first `count` coordinates.
+    """A symmetric `P` with `yᵀPy ≤ (x, y)ᵀ matrix (x, y)` for all `x` of length `count`.
 
     Reads the upper triangle only, and overwrites it. None if the leading block is not positive
     definite. The computed factor `U` satisfies `UᵀU + P = matrix + E` with

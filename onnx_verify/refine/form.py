@@ -102,7 +102,7 @@ class Form:
         return out
 
     def tune(self, mean: Array, images: Values, rate: float) -> None:
-        """The adjoint of `unfold`: each defined deviation takes the value that its term gives it."""
+        """The adjoint of `unfold`: each defined deviation takes the value of its term."""
         means: Values = {}
 
         def visit(step: Step) -> None:

@@ -28,8 +28,8 @@ def tune_lines(form: Form, steps: int, goal: float) -> float:
 class Relaxation:
     """The semidefinite relaxation of a form's minimum, in Burer and Monteiro's low-rank shape.
 
-    Each symbol becomes a vector, a column of `vectors`, of length at most one (a ball's symbols share one
-    length), and the constant 1 becomes the first unit vector.
+    Each symbol becomes a vector, a column of `vectors`, of length at most one (a ball's symbols
+    share one length), and the constant 1 becomes the first unit vector.
     """
 
     def __init__(self, form: Form, seed: int) -> None:
@@ -90,8 +90,8 @@ class Relaxation:
         """A diagonal, one entry for each block, that should make the form convex; and its bound.
 
         At the relaxation's optimum that diagonal is the length of each block's pull. Lanczos
-        iteration estimates the factor that makes up for not being there. A `cushion` lifts the small
-        entries, which converge last and would otherwise set that factor.
+        iteration estimates the factor that makes up for not being there. A `cushion` lifts the
+        small entries, which converge last and would otherwise set that factor.
         """
         form, tape = self.form, self.tape
         coupled = form.coupled[tape.starts]

@@ -127,7 +127,9 @@ class CurveTerm(Term):
         )
         tilt = np.zeros((2, 2, len(self.half)))  # side, (a, b), entry; in units of the radius
         if curved and not definition.function.kinks:
-            tilt[:] = np.polyfit(y[:, 0], np.where(self.usable, rest, 0), 2)[1::-1]
+            tilt[:] = np.polyfit(np.linspace(-1, 1, len(y)), np.where(self.usable, rest, 0), 2)[
+                1::-1
+            ]
         self.tilt = Adam(tilt)
 
     def _grid(self, points: int) -> tuple[Array, Array, Array]:

@@ -6,6 +6,8 @@ import numpy as np
 
 from onnx_verify.arrays import Array
 
+ROUNDING_PAD = 1e-14
+
 
 class Interval(NamedTuple):
     low: Array
@@ -15,6 +17,12 @@ class Interval(NamedTuple):
     def around(cls, middle: Array, radius: Array) -> "Interval":
         return cls(middle - radius, middle + radius)
 
+    @classmethod
+    def reaching(cls, centre: Array, below: Array, above: Array) -> "Interval":
+        """Padded outwards, since a huge centre absorbs an end that is near zero."""
+        pad = ROUNDING_PAD * np.where(below + above == 0, 0, np.abs(centre) + below + above)
+        return cls(centre - below - pad, centre + above + pad)
+
     @property
     def middle(self) -> Array:
         return np.asarray(self.low / 2 + self.high / 2)
@@ -22,6 +30,11 @@ class Interval(NamedTuple):
     @property
     def radius(self) -> Array:
         return np.asarray(self.high / 2 - self.low / 2)
+
+    @property
+    def padded_radius(self) -> Array:
+        """Enough to reach both ends from the rounded middle."""
+        return np.where(self.low == self.high, 0, self.radius + ROUNDING_PAD * self.magnitude)
 
     @property
     def magnitude(self) -> Array:

@@ -94,6 +94,41 @@ class Part:
         total = workers.total(len(self.values), piece_rows(self.shape, multiple_of=span), term)
         return np.broadcast_to(total, (2, *self.shape))
 
+    def squares(self, workers: Workers) -> Array:
+        """The squared length of each generator, for every symbol of the source."""
+        part, width = self.by_rows(workers), self.shape[-1]
+        rows = part.values.reshape(len(part.values), -1, width)
+        squares = workers.fill(
+            len(rows),
+            rows.shape[1:2],
+            piece_rows(self.shape),
+            lambda piece: np.einsum("nrk,nrk->nr", rows[piece], rows[piece]),
+        )
+        owners = np.zeros(rows.shape[1], np.intp) if part.owner is None else part.owner[..., 0]
+        symbols = part.symbols[owners.ravel()].T  # an unused slot reads any symbol, and is zero
+        return np.bincount(np.maximum(symbols, 0).ravel(), squares.ravel(), self.source.count)
+
+    def only(self, chosen: Array, workers: Workers) -> "Part | None":
+        """With just the symbols that `chosen` marks among those of the source, if any is left."""
+        named = chosen[self.symbols] & (self.symbols >= 0)
+        if not named.any() or chosen[self.present].all():
+            return self if named.any() else None
+        slots = np.flatnonzero(named.any(0))
+
+        def rows(piece: slice) -> Array:
+            values: Array = self.values[slots[piece]]
+            if self.owner is not None:
+                values *= named.T[slots[piece]][:, self.owner]
+            return values
+
+        values = workers.fill(len(slots), self.shape, piece_rows(self.shape), rows)
+        return replace(self, values=values, symbols=np.where(named, self.symbols, -1)[:, slots])
+
+    def turned(self) -> "Part":
+        """A view with the last two axes swapped."""
+        owner = None if self.owner is None else self.owner.mT
+        return replace(self, values=self.values.mT, owner=owner)
+
     def _compact(self) -> "Part":
         """Without the groups that own nothing."""
         assert self.owner is not None

@@ -1,18 +1,30 @@
 """The set type of the `factored` and zonotope methods."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar, Literal, cast
 
 import numpy as np
 
 from onnx_verify.arrays import Array, Shape
 from onnx_verify.errors import NoBound
 from onnx_verify.sets.ellipsoid import Ellipsoid
-from onnx_verify.sets.interval import Interval
+from onnx_verify.sets.interval import ROUNDING_PAD, Interval
+from onnx_verify.sets.length import RowGenerators
 from onnx_verify.sets.part import Part, combine
-from onnx_verify.sets.symbols import Combination, Definition, Kind, LinearMap, Source, Step, Symbols
+from onnx_verify.sets.symbols import (
+    Combination,
+    Definition,
+    Kind,
+    LinearMap,
+    MixingMap,
+    Source,
+    Step,
+    Symbols,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +32,7 @@ class RowFactors:
     """Maps one ball for each row to that row: `factors` is `[*rows, width, block]`."""
 
     factors: Array
-    reach = "row"
+    reach: ClassVar[Literal["row"]] = "row"
 
     def output_shape(self, *shapes: Shape) -> Shape:
         return self.factors.shape[:-1]
@@ -38,7 +50,7 @@ class PolyZonotope:
 
     Attributes:
         parts: The generators `g_j`, one part for each source of symbols.
-        step: The deviation `Σ g_j ε_j` on the tape.
+        step: The deviation on the tape, which stays exact when generators are merged or boxed.
         limits: Bounds known by other means, which the true values also obey.
     """
 
@@ -73,7 +85,7 @@ class PolyZonotope:
         symbols = np.arange(moving.sum() * block).reshape(-1, block)
         entries = (np.flatnonzero(moving)[:, None] * block + np.arange(block)).ravel()
         source = Source((*centre.shape[:-1], block), entries, np.ones(len(entries)), kind, block)
-        step = Combination(centre.shape, ((RowFactors(factors), source),))  # type: ignore[arg-type]
+        step = Combination(centre.shape, ((RowFactors(factors), source),))
         table.tape += [source, step]
         groups = np.where(moving, np.cumsum(moving).reshape(moving.shape) - 1, -1)
         owner = np.broadcast_to(groups[..., None], centre.shape) if len(symbols) > 1 else None
@@ -88,14 +100,10 @@ class PolyZonotope:
     ) -> "PolyZonotope":
         """`centre + Σ operation(deviation of x)`, exactly, in one pass. None is the identity."""
         table = terms[0][1].table
-        by_source: dict[Source, list[tuple[LinearMap | None, Part]]] = defaultdict(list)
-        for operation, x in terms:
-            for part in x.parts:
-                by_source[part.source].append((operation, part))
-        parts = (combine(group, centre.shape, table.workers) for group in by_source.values())
+        parts = _combine_within_budget(terms, centre.shape)
         step = Combination(centre.shape, tuple((operation, x.step) for operation, x in terms))
         table.tape.append(step)
-        return cls(table, centre, tuple(part for part in parts if part), step)
+        return cls(table, centre, parts, step)
 
     @property
     def shape(self) -> Shape:
@@ -114,6 +122,12 @@ class PolyZonotope:
     def about(self, centre: Array) -> "PolyZonotope":
         """The same deviation from another centre."""
         return replace(self, centre=np.broadcast_to(centre, self.shape), limits=None)
+
+    def turned(self, turn: LinearMap) -> "PolyZonotope":
+        """The image under `turn`, which swaps the last two axes. No generator is copied."""
+        step = Combination(self.centre.mT.shape, ((turn, self.step),))
+        self.table.tape.append(step)
+        return PolyZonotope(self.table, self.centre.mT, tuple(p.turned() for p in self.parts), step)
 
     def within(self, limits: Interval) -> "PolyZonotope":
         return replace(self, limits=limits if self.limits is None else limits.meet(self.limits))
@@ -153,12 +167,54 @@ class PolyZonotope:
         own = Interval(-self.extent[0], self.extent[1])
         if self.limits is None:
             return own
-        return own.meet(Interval(self.limits.low - self.centre, self.limits.high - self.centre))
+        pad = ROUNDING_PAD * np.where(self.extent.any(0), np.abs(self.centre), 0)
+        low, high = self.limits
+        return own.meet(Interval(low - self.centre - pad, high - self.centre + pad))
 
     def bounds(self) -> Interval:
-        own = Interval(self.centre - self.extent[0], self.centre + self.extent[1])
+        own = Interval.reaching(self.centre, *self.extent)
         return own if self.limits is None else own.meet(self.limits)
 
     def ellipsoid(self, scale: Array | None = None) -> Ellipsoid:
         """For each row, an ellipsoid round `scale * deviation`."""
         return self.ellipsoid_of(self.parts, scale)
+
+    def row_generators(self) -> Callable[[Shape], RowGenerators]:
+        """Gives the generators of the row at an index."""
+        parts = [part.by_rows(self.table.workers) for part in self.parts]
+        sizes = np.concatenate([np.full(len(p.values) // p.span, p.span) for p in parts])
+        return lambda row: RowGenerators(np.concatenate([p.values[:, *row] for p in parts]), sizes)
+
+
+def _combine_within_budget(
+    terms: Sequence[tuple[LinearMap | None, PolyZonotope]], shape: Shape
+) -> tuple[Part, ...]:
+    """The generators of `Σ operation(x)`.
+
+    A map that mixes rows gives every symbol a full generator. Where those of sparse parts would
+    not fit in memory, the image is boxed instead, since `|A d| ≤ |A| radius(d)`.
+    """
+    table = terms[0][1].table
+    workers, size = table.workers, max(math.prod(shape), *(x.centre.size for _, x in terms))
+    mixed = {
+        part.source: len(part.present)
+        for operation, x in terms
+        for part in x.parts
+        if operation and operation.reach == "all" and part.owner is not None
+    }
+    smallest_first = sorted(mixed, key=mixed.__getitem__)
+    totals = np.cumsum([mixed[source] * size for source in smallest_first])
+    boxed = set(smallest_first[np.searchsorted(totals, workers.tensor_entries, "right") :])
+
+    by_source: dict[Source, list[tuple[LinearMap | None, Part]]] = defaultdict(list)
+    radius = np.zeros(shape)
+    for operation, x in terms:
+        for part in x.parts:
+            if operation and operation.reach == "all" and part.source in boxed:
+                extent = part.extent(workers).max(0, keepdims=True)
+                radius += cast(MixingMap, operation).apply_absolute(extent)[0]
+            else:
+                by_source[part.source].append((operation, part))
+    parts = [combine(group, shape, workers) for group in by_source.values()]
+    cover = PolyZonotope.box(table, np.zeros(shape), radius).parts if boxed else ()
+    return (*(part for part in parts if part), *cover)

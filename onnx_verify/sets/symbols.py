@@ -22,6 +22,13 @@ class LinearMap(Protocol):
     def transpose(self, y: Array, shape: Shape) -> Array: ...
 
 
+class MixingMap(LinearMap, Protocol):
+    """What a map whose `reach` is "all" must offer as well."""
+
+    def apply_absolute(self, x: Array) -> Array:
+        """`apply` with every coefficient replaced by its absolute value."""
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """Symbols that were made together. Their deviation is `radius * symbol` at the flat `entries`.

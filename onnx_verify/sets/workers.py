@@ -16,6 +16,8 @@ from onnx_verify.options import Options
 
 PIECE_ENTRIES = 1 << 17  # 1 MB, so that a piece's temporaries stay in the cache
 _COUNTED_BYTES = 1 << 18
+_LIVE_TENSORS = 8
+_QUICK_ENTRIES = 1 << 24
 
 T = TypeVar("T")
 
@@ -41,6 +43,16 @@ class Workers:
                 yield
             finally:
                 self._pool = None
+
+    @property
+    def tensor_entries(self) -> int:
+        """How many numbers the generators of one tensor may take. Several are alive at a time."""
+        return self.budget // (8 * _LIVE_TENSORS)
+
+    @property
+    def quick_entries(self) -> int:
+        """Up to this many, a pass over one tensor's generators is not worth avoiding."""
+        return min(_QUICK_ENTRIES, self.tensor_entries)
 
     def free_bytes(self) -> int:
         return self.budget - sum(list(self._held.values()))

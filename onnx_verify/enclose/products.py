@@ -1,0 +1,89 @@
+"""Products of two deviations, as symbols that remember their factors."""
+
+import numpy as np
+
+from onnx_verify import ir
+from onnx_verify.arrays import Array
+from onnx_verify.sets import Ellipsoid, Interval, PolyZonotope
+from onnx_verify.sets.symbols import Bilinear
+
+LONGEST_ROW = 96  # past this, an ellipsoid for each row costs more than it gains
+_ROUND_ENOUGH = (
+    0.45  # measured: above this, the box is the tighter along the directions that matter
+)
+
+
+def is_quick_to_mix(x: PolyZonotope) -> bool:
+    """Whether all symbols can have full generators, as they must once the rows are mixed."""
+    sparse = sum(len(part.present) for part in x.parts if part.owner is not None)
+    return sparse * x.centre.size <= x.table.workers.quick_entries
+
+
+def enclose_products(a: PolyZonotope, b: PolyZonotope, negligible: float = 0.0) -> PolyZonotope:
+    """One symbol for each `δa[..., i, :] · δb[..., j, :]`.
+
+    Rows with the same index tend to share symbols. Unless their product is `negligible`, one
+    ellipsoid round both bounds it again, on each side separately, which about halves its range.
+    """
+    radius = _largest_products(a, b)
+    low, high = -radius, radius
+    if a.shape == b.shape and a.shape[-1] <= LONGEST_ROW:
+        diagonal = Interval(*(np.einsum("...ii->...i", end) for end in (low, high)))
+        if diagonal.high.max() > negligible:
+            diagonal.low[:], diagonal.high[:] = diagonal.meet(_paired_products(a, b))
+    ends = Interval(low, high)
+    error = PolyZonotope.box(a.table, ends.middle, ends.radius)
+    return error.defined_as(Bilinear(a.step, b.step, ends.radius, ends.middle))
+
+
+def enclose_weighted_sum(p: PolyZonotope, v: PolyZonotope) -> PolyZonotope:
+    """Encloses `Σ_j δp[h, i, j] δv[h, j, :]`, for each row in a box or an ellipsoid.
+
+    For one key, let the weights of all heads lie in the ellipsoid `P` and their values in `V`. Along
+    a direction `w`, the term is a bilinear form on two balls, whose norm is at most its Frobenius
+    norm `sqrt(Σ_hg P_hg w_hᵀ V_hg w_g)`. That is an ellipsoid, in which the heads add like
+    independent errors; the keys then add as a Minkowski sum. Along a typical direction an ellipsoid
+    reaches `sqrt(trace)` where a box reaches about the sum of its radii.
+    """
+    turned = v.turned(ir.Rearrange.transposing(v.shape, (0, 2, 1)))
+    radius = _largest_products(p, turned) if is_quick_to_mix(v) else p.radius() @ v.radius()
+    heads, queries, width = radius.shape
+    ellipsoid = _ellipsoid_across_heads(p, v)
+    rounder = ellipsoid.mass < _ROUND_ENOUGH * radius.sum((0, 2))
+    factors = ellipsoid.root * rounder[:, None, None]
+    balls = PolyZonotope.row_balls(p.table, np.zeros((queries, heads * width)), factors)
+    by_heads = balls.map(ir.Rearrange.transposing((queries, heads, width), (1, 0, 2)))
+    error = by_heads.widened(radius * ~rounder[:, None])
+    return error.defined_as(Bilinear(p.step, turned.step, radius))
+
+
+def _ellipsoid_across_heads(p: PolyZonotope, v: PolyZonotope) -> Ellipsoid:
+    heads, keys, width = v.shape
+    side_by_side = ir.Rearrange.transposing(v.shape, (1, 0, 2)).index.reshape(keys, -1)
+    values = v.map(ir.Rearrange(side_by_side)).ellipsoid().matrix
+    blocks = values.reshape(keys, heads, width, heads, width).transpose(1, 3, 0, 2, 4)
+    weights = p.map(ir.Rearrange.transposing(p.shape, (1, 2, 0))).ellipsoid().matrix
+    masses = np.sqrt(np.einsum("ijhh,hhjee->ij", weights, blocks))
+    weights = weights / np.where(masses > 0, masses, np.inf)[..., None, None]
+    p.table.workers.require(32 * len(weights) * values[0].size)
+    gram = weights.transpose(2, 3, 0, 1) @ blocks.reshape(heads, heads, keys, -1)
+    gram = gram.reshape(heads, heads, -1, width, width).transpose(2, 0, 3, 1, 4)
+    return Ellipsoid(masses.sum(1), gram.reshape(-1, *values.shape[1:]))
+
+
+def _largest_products(a: PolyZonotope, b: PolyZonotope) -> Array:
+    """The smaller of `Σ_k radius(δa_k) radius(δb_k)` and the ellipsoids' bound."""
+    radius: Array = a.radius() @ b.radius().mT
+    if 1 < a.shape[-1] <= LONGEST_ROW and radius.any():
+        return np.minimum(radius, a.ellipsoid().largest_products(b.ellipsoid(), a.table.workers))
+    return radius
+
+
+def _paired_products(a: PolyZonotope, b: PolyZonotope) -> Interval:
+    """The range of `δa_i · δb_i`. Scaling `δa` up and `δb` down makes them equally large."""
+    sizes = [x.extent.sum(0).sum(-1, keepdims=True) + 1e-100 for x in (a, b)]
+    balance = np.broadcast_to(np.sqrt(sizes[1] / sizes[0]), a.shape)
+    own, gap = np.arange(balance.size).reshape(a.shape), np.full(a.shape, -1)
+    left, right = (ir.Rearrange(np.concatenate(both, -1)) for both in ((own, gap), (gap, own)))
+    pairs = PolyZonotope.combination(np.zeros(left.index.shape), [(left, a), (right, b)])
+    return pairs.ellipsoid(np.concatenate([balance, 1 / balance], -1)).range_of_halves_product()

@@ -1,0 +1,41 @@
+"""Order reduction to one ellipsoid for each row."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_verify.sets.ellipsoid import Ellipsoid
+from onnx_verify.sets.poly_zonotope import PolyZonotope
+from onnx_verify.sets.symbols import Source
+
+_NEGLIGIBLE_MASS = 0.01
+
+
+def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> PolyZonotope:
+    """A superset that keeps the symbols of `spared` and at most `most` others, the heaviest.
+
+    In each row, what the rest can add lies in an ellipsoid, which fresh symbols cover. Those that
+    stay keep their meaning, and the tape is untouched, so refinement loses nothing.
+    """
+    workers = x.table.workers
+    kept, candidates = x.split([spared] if spared else [])
+    if not candidates:
+        return x
+    masses = [np.sqrt(p.squares(workers).reshape(-1, p.source.block).sum(1)) for p in candidates]
+    costs = np.repeat([part.span for part in candidates], list(map(len, masses)))
+    mass = np.concatenate(masses)
+    order = np.argsort(-mass / costs, kind="stable")
+    left = np.cumsum(mass[order][::-1])[::-1]
+    stays = np.zeros(len(mass), bool)
+    stays[order] = (np.cumsum(costs[order]) <= most) & (left > _NEGLIGIBLE_MASS * left[0])
+
+    parts, merged = list(kept), x.ellipsoid_of([])
+    ends = np.cumsum([len(m) for m in masses])[:-1]
+    for part, blocks in zip(candidates, np.split(stays, ends), strict=True):
+        chosen = np.repeat(blocks, part.source.block)
+        if heavy := part.only(chosen, workers):
+            parts.append(heavy)
+        if light := part.only(~chosen, workers):
+            merged += Ellipsoid.around(light, workers)
+    cover = PolyZonotope.row_balls(x.table, x.centre, merged.root)
+    return replace(x, parts=(*parts, *cover.parts))
