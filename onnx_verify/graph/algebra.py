@@ -101,10 +101,10 @@ def multiply(a: Operand, b: Operand) -> Tensor:
     a, b = a.broadcast(b.shape), b.broadcast(a.shape)
     shape = a.shape
     a, b = a.move(np.atleast_1d), b.move(np.atleast_1d)
-    for match in (patterns.normalised, patterns.softmax, patterns.gated, patterns.square):
+    for match in patterns.PRODUCTS:
         if found := match(a, b) or match(b, a):
             return found.reshape(shape)
-    return applied(ir.Product(), a[..., None, None], b[..., None, None]).reshape(shape)
+    return patterns.entrywise_product(a, b).reshape(shape)
 
 
 def divide(a: Operand, b: Operand) -> Tensor:
@@ -121,17 +121,22 @@ def apply(function: ir.Function, x: Tensor) -> Tensor:
     return result.replaced(masked, function.value(x.offset)) if masked.any() else result
 
 
+def _simpler_inverse(x: View) -> View | None:
+    """`1 / x` as one function, for a root and for the denominator of a sigmoid."""
+    function = patterns.function_of(x)
+    if function is functions.SQRT and patterns.is_multiple(x):
+        return as_view(apply(patterns.INVERSE_ROOT, x.inputs[0])).pick(x.index).times(1 / x.scale)
+    if function is functions.EXP and x.live.all() and (np.minimum(x.scale, x.offset) > 0).all():
+        logit = x.operands()[0].plus(np.log(x.scale / x.offset)).times(-1.0)
+        return as_view(apply(functions.SIGMOID, logit)).times(1 / x.offset)
+    return None
+
+
 def power(x: Tensor, exponent: float) -> Tensor:
     if exponent in (0, 1):
         return x if exponent else np.ones(x.shape)
-    root = as_view(x)
-    if (
-        exponent == -1
-        and patterns.function_of(root) is functions.SQRT
-        and patterns.is_multiple(root)
-    ):
-        inverse = as_view(apply(patterns.INVERSE_ROOT, root.inputs[0]))
-        return inverse.pick(root.index).times(1 / root.scale)
+    if exponent == -1 and isinstance(x, View) and (inverse := _simpler_inverse(x)):
+        return inverse
     return apply(functions.power(float(exponent)), x)
 
 

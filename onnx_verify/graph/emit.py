@@ -36,8 +36,7 @@ class _Writer:
             )
         value = self.values[view.source]
         so_far = View(view.source, view.index, np.ones(()), np.zeros(()))
-        in_place = view.shape == self.graph.shape(value)
-        if not in_place or not np.array_equal(view.index.ravel(), np.arange(view.size)):
+        if view.shape != self.graph.shape(value) or not view.in_order():
             value = self._step(ir.Rearrange, np.array(view.index, order="C"), value, so_far, origin)
         scale = compact(view.scale, view.live)
         if not close(scale, 1.0).all():

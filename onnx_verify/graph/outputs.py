@@ -109,6 +109,10 @@ def _before_tail(scores: View) -> View | None:
         return kept if kept is not scores and (shifted_by_total or _has_max(scores)) else None
     if not scores.live.all() or scale.size > 1 or offset.size > 1 or scale <= 0:
         return None
+    if patterns.is_entrywise_product(scores):  # such as dividing by the sum
+        for kept, factor in (parts := scores.operands(), parts[::-1]):
+            if patterns.is_positive(factor) and factor[:1].broadcast(factor.shape).equals(factor):
+                return kept
     if isinstance(scores.operation, ir.Softmax):
         bias = scores.operation.bias
         one_row = np.ptp(scores.index // bias.shape[-1]) == 0

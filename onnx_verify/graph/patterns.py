@@ -17,11 +17,17 @@ from onnx_verify.ir import functions
 
 # Exporters store constants such as 1/n and sqrt(2/pi) in float32.
 STORED = 4 * float(np.finfo(np.float32).eps)
+# An epsilon whose root is below every float32. With it, a normalised row of zeros stays zero.
+NO_EPSILON = 1e-200
 INVERSE_ROOT = functions.power(-0.5)
 
 
 def function_of(view: View) -> ir.Function | None:
     return view.operation.function if isinstance(view.operation, ir.Elementwise) else None
+
+
+def entrywise_product(a: View, b: View) -> View:
+    return applied(ir.Product(), a[..., None, None], b[..., None, None]).reshape(a.shape)
 
 
 def is_entrywise_product(view: View) -> bool:
@@ -86,7 +92,18 @@ def _squared(total: View) -> tuple[View, float] | None:
 
 
 def is_nonnegative(view: View) -> bool:
-    return bool(_squared(view) and (view.scale >= 0).all() and (view.offset >= 0).all())
+    squares = _squared(view) and (view.scale >= 0).all() and (view.offset >= 0).all()
+    return bool(squares) or is_positive(view)
+
+
+def is_positive(view: View) -> bool:
+    if not is_multiple(view) or (view.scale <= 0).any():
+        return False
+    if isinstance(view.operation, ir.Sum):
+        return is_positive(view.inputs[0])
+    if function_of(view) is functions.RECIPROCAL:
+        return is_positive(view.inputs[0])
+    return function_of(view) in (functions.EXP, functions.SIGMOID)
 
 
 def variance(second: View, first: View) -> View | None:
@@ -124,7 +141,38 @@ def normalised(x: View, inverse: View) -> View | None:
     if factor is None or epsilon.size > 1 or (stretch <= 0).any() or epsilon < 0:
         return None
     gain = factor * np.where(inverse.live, inverse.scale, 0.0) / np.sqrt(stretch)
-    return applied(ir.Normalise(epsilon.item()), rows).pick(places).times(gain)
+    return applied(ir.Normalise(max(epsilon.item(), NO_EPSILON)), rows).pick(places).times(gain)
+
+
+def guarded_norm(x: View, inverse: View) -> View | None:
+    """`x / (r + guard)` or `x / max(r, guard)`, where `x / r` is a norm.
+
+    That is the norm times a factor between 0 and 1, which is all but constant unless `r` is tiny.
+    """
+    if function_of(inverse) is not functions.RECIPROCAL or not is_multiple(inverse):
+        return None
+    root, share = inverse.operands()[0], functions.root_share
+    guards = root.offset / root.scale
+    if function_of(root) is functions.RELU and (root.scale == 1).all():
+        floor, root, share = root.offset, root.operands()[0], functions.root_ramp
+        guards = np.where(close(root.offset, -floor), floor / root.scale, 0.0)
+    guard = compact(guards)
+    if (
+        function_of(root) is not functions.SQRT
+        or not root.live.all()
+        or guard.size > 1
+        or guard <= 0
+    ):
+        return None
+    (squares,) = root.inputs
+    plain = applied(ir.Elementwise(INVERSE_ROOT), squares).pick(root.index)
+    norm = (
+        normalised(x, plain.times(inverse.scale / root.scale)) if (root.scale > 0).all() else None
+    )
+    if norm is None:
+        return None
+    factor = applied(ir.Elementwise(share(guard.item())), squares).pick(root.index)
+    return entrywise_product(norm, factor)
 
 
 def without_row_shift(rows: View) -> View:
@@ -242,3 +290,6 @@ def common_divisor(a: View, b: View) -> tuple[View, View, View] | None:
             if factor is not None:
                 return p.times(a.scale), q.times(b.scale * factor), r
     return None
+
+
+PRODUCTS = (normalised, guarded_norm, softmax, gated, square)

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from onnx_verify.arrays import Array
 from onnx_verify.errors import InputError
 from onnx_verify.graph.limits import check_size
-from onnx_verify.graph.model import IR_VERSION, one_line
+from onnx_verify.graph.model import IR_VERSION, MALFORMED, one_line
 from onnx_verify.graph.steps import OPSETS, Step
 
 _FED_FROM = 2**16  # entries
@@ -80,7 +80,10 @@ def _single(step: Step, inputs: Sequence[Array | None]) -> tuple[onnx.ModelProto
             name: declare(name, array.dtype, array.shape).type for name, array in given.items()
         }
         data = {name: numpy_helper.from_array(a) for name, a in given.items() if a.size <= 64}
-        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+        try:
+            inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+        except MALFORMED as error:
+            raise InputError(one_line(error)) from None
         for result in inferred.values():
             check_size([dim.dim_value for dim in result.tensor_type.shape.dim])
     return proto, given

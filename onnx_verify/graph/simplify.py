@@ -90,6 +90,9 @@ class Simplifier:
         term, live = view.source, view.live
         if term is None or not live.any():
             return
+        if view.in_order() and view.scale.size == 1 and view.scale == 1:
+            self._needed[term], self._scales[term] = np.ones(term.shape, bool), None
+            return
         entries = view.index[live]
         self._needed.setdefault(term, np.zeros(term.shape, bool)).reshape(-1)[entries] = True
         if isinstance(term.operation, ir.Dense | ir.Conv):

@@ -1,5 +1,6 @@
 """A model as a person thinks of it."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -52,7 +53,8 @@ def _layer(term: Term, users: list[Term]) -> Layer | None:
         case ir.Elementwise():
             return Layer("activation", operation.function.name)
         case ir.Max() | ir.Sum():
-            how = "maximum" if isinstance(operation, ir.Max) else "sum or mean"
+            total = "mean" if "Mean" in term.operator or "Average" in term.operator else "sum"
+            how = "maximum" if isinstance(operation, ir.Max) else total
             return Layer("pooling", f"{how} of {term.inputs[0].shape[-1]} entries")
         case ir.Softmax() | ir.Product():
             return Layer(type(operation).__name__.lower(), type(operation).__name__.lower())
@@ -78,20 +80,34 @@ def _projections(term: Term) -> tuple[set[Term], frozenset[Term]]:
     return dense, frozenset(read)
 
 
+def _attention(heads: int, remark: str = "") -> Layer:
+    return Layer("attention", f"attention with {heads} head{'s' * (heads > 1)}{remark}", heads)
+
+
+def _attention_weights(term: Term) -> Term | None:
+    """The softmax that `term` weighs values with, where that could not be fused."""
+    if not isinstance(term.operation, ir.Product) or term.inputs[0].shape[-1] == 1:
+        return None
+    return next((x.source for x in term.inputs if isinstance(x.operation, ir.Softmax)), None)
+
+
 def _feed_forward(last: Term) -> list[Term]:
-    """The terms from one or two widening matrices, through activations, to `last`."""
+    """The terms from matrices that read one tensor, through activations, to the matrix `last`."""
     inner: list[Term] = []
-    stack = [last.inputs[0].source]
+    stack, read = [last.inputs[0].source], set()
     while stack and len(inner) < 8:
         term = stack.pop()
-        if term is None or term.shape[-1:] == last.shape[-1:]:
+        if term is None:
             return []
         inner.append(term)
         if isinstance(term.operation, ir.Elementwise | ir.Product | ir.Add):
             stack.extend(view.source for view in term.inputs if view.source not in inner)
-        elif not isinstance(term.operation, ir.Dense) or term.inputs[0].shape[-1] != last.shape[-1]:
+        elif isinstance(term.operation, ir.Dense) and term.inputs[0].shape[-1] == last.shape[-1]:
+            read.add(term.inputs[0].source)
+        else:
             return []
-    return [] if stack or len(inner) < 2 else inner
+    activated = any(isinstance(term.operation, ir.Elementwise) for term in inner)
+    return inner if activated and len(read) == 1 and not stack else []
 
 
 def _spread(product: Term) -> list[Term]:
@@ -106,6 +122,7 @@ def _spread(product: Term) -> list[Term]:
             continue
         measured = squares.inputs[0]
         centred = [measured.source] if isinstance(measured.operation, ir.Centre) else []
+        x = x.inputs[0] if isinstance(x.operation, ir.Normalise) else x
         if measured.source is x.source or (centred and measured.inputs[0].source is x.source):
             return [term for term in (*chain, view.source, squares.source, *centred) if term]
     return []
@@ -146,9 +163,14 @@ def outline(output: View) -> tuple[Layer, ...]:
             blocks[read].append(term)
             after = [user for user in users[term] if isinstance(user.operation, ir.Dense)]
             layers.update(dict.fromkeys([*projections, *after]))
+        elif weights := _attention_weights(term):
+            heads = math.prod(term.shape[:-2])
+            layers[weights] = None
+            layers[term] = _attention(heads, ", in single operations")
         elif isinstance(term.operation, ir.Product) and (inner := _spread(term)):
             layers.update(dict.fromkeys(inner))
-            layers[term] = Layer("norm", "norm, in single operations")
+            named = any(isinstance(x.operation, ir.Normalise) for x in term.inputs)
+            layers[term] = None if named else Layer("norm", "norm, in single operations")
         elif blocks and isinstance(term.operation, ir.Dense) and (inner := _feed_forward(term)):
             names = [
                 layer.text for t in inner if (layer := layers[t]) and layer.kind == "activation"
@@ -157,10 +179,7 @@ def outline(output: View) -> tuple[Layer, ...]:
             layers.update(dict.fromkeys(inner))
             layers[term] = Layer("feed-forward", ", ".join([f"feed-forward {sizes}", *names[:1]]))
     for parts in blocks.values():
-        heads = sum(part.heads for part in parts)
-        layers[parts[-1]] = Layer(
-            "attention", f"attention with {heads} head{'s' * (heads > 1)}", heads
-        )
+        layers[parts[-1]] = _attention(sum(part.heads for part in parts))
     cells = [term for term in terms if term.operator in recurrent.table]
     layers.update(dict.fromkeys(cells))
     for term in {term.origin: term for term in cells}.values():

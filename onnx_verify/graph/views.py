@@ -6,8 +6,10 @@ therefore be proved by comparing index arrays, whatever route an exporter took.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from typing import Any, NoReturn, TypeAlias
+from weakref import ref
 
 import numpy as np
 
@@ -20,6 +22,14 @@ ROUNDING = 1e-14  # what a few float64 operations on a constant can change, rela
 
 class Unsupported(Exception):
     """A node cannot be lowered. The message gives the reason and what would work instead."""
+
+
+@lru_cache(maxsize=8)
+def counting(size: int) -> Array:
+    """0, 1, 2, ..., shared by tensors of one size: such indices are most of a graph's memory."""
+    numbers = np.arange(size)
+    numbers.flags.writeable = False
+    return numbers
 
 
 @dataclass(eq=False)
@@ -39,13 +49,11 @@ class Term:
     operator: str = ""
     heads: int = 0
     row_mask: float = 0.0
-    users: list["Term"] = field(default_factory=list, repr=False)
+    users: list["ref[Term]"] = field(default_factory=list, repr=False)
 
     def view(self) -> "View":
         check_size(self.shape)
-        return View(
-            self, np.arange(prod(self.shape)).reshape(self.shape), np.ones(()), np.zeros(())
-        )
+        return View(self, counting(prod(self.shape)).reshape(self.shape), np.ones(()), np.zeros(()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,9 +160,15 @@ class View:
     def varying_part(self) -> "View":
         return View(self.source, self.index, self.scale, np.zeros(()))
 
+    def in_order(self) -> bool:
+        """Whether it holds each entry of its term once, in the term's flat order."""
+        whole = self.source is not None and self.size == prod(self.source.shape)
+        return whole and np.array_equal(self.index.ravel(), counting(self.size))
+
     def over(self, source: "View") -> "View":
         """This view with `source` in the place of its term."""
-        return source.pick(self.index).times(self.scale).plus(self.offset)
+        source = source.reshape(self.shape) if self.in_order() else source.pick(self.index)
+        return source.times(self.scale).plus(self.offset)
 
     def operands(self) -> list["View"]:
         """For a view of an entrywise operation, the operands of each of its entries."""
@@ -193,12 +207,12 @@ def applied(operation: ir.Operation, *inputs: View) -> View:
     source = inputs[0].source
     shared = source is not None and isinstance(operation, ir.Sum | ir.Centre | ir.Elementwise)
     users = source.users if source and shared else []
-    for user in users[-8:]:
+    for user in filter(None, (weak() for weak in users[-8:])):
         same = type(user.operation) is type(operation) and vars(user.operation) == vars(operation)
         if same and user.inputs[0].shape == inputs[0].shape and user.inputs[0].equals(inputs[0]):
             return user.view()
     term = Term(operation, inputs, operation.output_shape(*(view.shape for view in inputs)))
-    users.append(term)
+    users.append(ref(term))
     return term.view()
 
 

@@ -187,6 +187,42 @@ def power(exponent: float) -> Function:
     )
 
 
+def _root(x: Array) -> Any:
+    return np.sqrt(np.maximum(x, 0))
+
+
+@cache
+def root_share(guard: float) -> Function:
+    """`r / (r + guard)` for `r = sqrt(x)`, continued with zero below zero."""
+
+    def curvature(low: Array, high: Array) -> Any:
+        root = _root(low)
+        return np.where(
+            high > 0, guard * (3 * root + guard) / (4 * (root * (root + guard)) ** 3), 0
+        )
+
+    return Function(
+        "root_share",
+        lambda x: _root(x) / (_root(x) + guard),
+        lambda x: np.where(x > 0, guard / (2 * _root(x) * (_root(x) + guard) ** 2), 0),
+        curvature,
+        kinks=(0,),
+    )
+
+
+@cache
+def root_ramp(guard: float) -> Function:
+    """`r / max(r, guard)` for `r = sqrt(x)`, continued with zero below zero."""
+    top = guard * guard
+    return Function(
+        "root_ramp",
+        lambda x: np.minimum(_root(x) / guard, 1),
+        lambda x: np.where((x > 0) & (x < top), 1 / (2 * guard * _root(x)), 0),
+        lambda low, high: np.where((high > 0) & (low < top), 1 / (4 * guard * _root(low) ** 3), 0),
+        kinks=(0, top),
+    )
+
+
 SQUARE = power(2.0)
 SQRT = power(0.5)
 RECIPROCAL = power(-1.0)

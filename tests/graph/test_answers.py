@@ -23,6 +23,7 @@ def logits(b, classes=3):
         lambda b, y: b.Exp(b.LogSoftmax(y)),
         lambda b, y: b.Sigmoid(y),
         lambda b, y: b.ArgMax(b.Softmax(y), axis=1, keepdims=0),
+        lambda b, y: b.Div(p := b.Sigmoid(y), b.ReduceSum(p, [1])),
         lambda b, y: b.ArgMin(b.Neg(y), axis=-1),
         lambda b, y: b.TopK(y, [1], outputs=2)[1],
         lambda b, y: b.ml_ZipMap(b.Softmax(y), classlabels_int64s=[0, 1, 2]),
@@ -42,6 +43,8 @@ def test_the_class_is_decided_before_a_monotone_tail(tail):
         lambda b, y: b.Add(b.Sigmoid(y), [0.0, 0.3, 0.0]),
         lambda b, y: b.Neg(b.Sigmoid(y)),
         lambda b, y: b.Gelu(y),
+        lambda b, y: b.Div(y, b.ReduceSum(b.Neg(b.Exp(y)), [1])),
+        lambda b, y: b.Mul(y, b.Exp(b.Mul(y, [1.0, 2.0, 3.0]))),
     ],
 )
 def test_a_tail_that_can_change_the_order_stays(tail):
@@ -181,3 +184,15 @@ def test_bad_feeds(feed, message):
     b = Builder()
     with pytest.raises(InputError, match=message):
         specialise(b.load(logits(b)), feed)
+
+
+def test_a_guard_against_a_sum_of_zero_is_folded_only_for_positive_terms():
+    def normalised(b, parts):
+        total = b.ReduceSum(parts, [1])
+        return b.Div(parts, b.Add(total, b.Cast(b.Not(b.Cast(total, to=9)), to=1)))
+
+    b = Builder()
+    y = logits(b)
+    b.agreeing(normalised(b, b.Sigmoid(y)), scores=True)
+    with pytest.raises(InputError, match=r"\(Cast\) is not supported"):
+        b.agreeing(normalised(b, b.Relu(y)))

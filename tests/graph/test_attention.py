@@ -152,6 +152,12 @@ def test_near_misses_stay_single_operations(changes):
     assert "Attention" not in nonlinear(b.agreeing(attention(b, **changes(b))))
 
 
+def test_attention_that_is_not_fused_is_still_named():
+    b = Builder()
+    layers = b.agreeing(attention(b, on_scores=b.Tanh)).layers
+    assert layers[-1].text == "attention with 2 heads, in single operations"
+
+
 def test_a_score_that_is_scaled_to_zero_still_has_its_key_counted():
     """Keys (e, e), scales (1, 0) and values (1, 0) must not give a constant one half."""
     b = Builder()

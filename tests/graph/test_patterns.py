@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 from onnx_builders import Builder, nonlinear
 
+from onnx_verify.crosscheck import crosscheck
 from onnx_verify.errors import UnsupportedModelError
+from onnx_verify.options import Options
+from onnx_verify.spec.regions import Box
 
 SCALE = math.sqrt(2 / math.pi)
 
@@ -47,6 +50,8 @@ ACTIVATIONS = [
     (lambda b, x: b.Mul(x, b.Cast(b.Greater(x, 0.0), to=1)), "relu"),
     (lambda b, x: b.Where(b.Greater(x, 20.0), x, b.Softplus(x)), "softplus"),
     (elu, "elu"),
+    (lambda b, x: b.Reciprocal(b.Add(b.Exp(b.Neg(x)), 1.5)), "sigmoid"),
+    (lambda b, x: b.Div(x, b.Add(b.Exp(b.Neg(x)), 1.0)), "silu"),
 ]
 
 
@@ -132,6 +137,16 @@ def test_a_norm_is_one_operation(spelling, expected):
     assert network.norm_layers == 1
 
 
+@pytest.mark.parametrize("guard", [1e-12, 1e-6, 3.0])
+@pytest.mark.parametrize(("kind", "factor"), [("Add", "root_share"), ("Max", "root_ramp")])
+def test_an_epsilon_outside_the_root_is_a_factor_on_the_norm(kind, factor, guard):
+    b, x = started(4, 4)
+    length = b.Mul(b.ReduceL2(x, [-1]), 0.7)
+    network = b.agreeing(b.Div(b.Mul(x, b.normal(4)), getattr(b, kind)(length, guard)))
+    assert set(nonlinear(network)) == {"Normalise", "power(2)", factor, "Product"}
+    assert [layer.text for layer in network.layers][1:] == ["RMS norm"]
+
+
 def test_a_norm_keeps_its_tiny_epsilon():
     b = Builder()
     x = b.input(value=b.normal(2, 4) * np.float32(1e-6))
@@ -146,7 +161,9 @@ def test_a_mean_and_a_variance_over_different_axes_stay_apart():
 @pytest.mark.parametrize(
     "spelling",
     [
-        lambda b, x: b.Div(x, b.Add(b.Sqrt(b.ReduceMean(b.Mul(x, x), [-1])), 0.01)),
+        lambda b, x: b.Div(x, b.Add(b.ReduceL2(x, [-1]), -9.0)),
+        lambda b, x: b.Div(x, b.Add(b.Max(b.ReduceL2(x, [-1]), 2.0), 0.1)),
+        lambda b, x: b.Div(x, b.Add(b.ReduceL2(x, [-1]), [0.1, 0.2, 0.3, 0.4])),
         lambda b, x: rms(b, x, of=b.Add(x, 0.01)),
         lambda b, x: rms(b, x, of=b.Transpose(x)),
         lambda b, x: rms(b, x, epsilon=np.array([[0.1], [0.2], [0.3], [0.4]])),
@@ -179,3 +196,16 @@ def softmax(b, x, shift=-1, axis=-1, keepdims=1, extra=0.0):
 def test_softmax_and_its_near_misses(settings, expected):
     b, x = started(4, 4)
     assert set(nonlinear(b.agreeing(softmax(b, x, **settings)))) == expected
+
+
+@pytest.mark.parametrize("kind", ["Add", "Max"])
+@pytest.mark.parametrize("guard", [1e-12, 1.0])
+def test_a_guarded_norm_is_enclosed_even_where_its_length_may_be_zero(kind, guard):
+    b = Builder()
+    x = b.input(1, 3)
+    result = b.Div(x, getattr(b, kind)(b.ReduceL2(x, [-1]), guard))
+    model, network = b.load(result), b.agreeing(result)
+    boxes = [Box(network.centre - radius, network.centre + radius) for radius in (0.01, 0.3, 5)]
+    check = crosscheck(model, network, boxes, Options(threads=1), samples=96)
+    assert check.violations == 0
+    assert np.isfinite([check.lower, check.upper]).all()

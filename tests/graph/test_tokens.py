@@ -102,7 +102,7 @@ def test_the_outline_groups_a_block():
         (1, "layer norm"),
         (1, "feed-forward 4 → 8 → 4, relu"),
         (0, "tanh"),
-        (0, "sum or mean of 4 entries"),
+        (0, "sum of 4 entries"),
     ]
 
 

@@ -8,17 +8,19 @@ from onnx_verify.ir import functions
 FUNCTIONS = [
     *(value for value in vars(functions).values() if isinstance(value, functions.Function)),
     *map(functions.elu, (1.0, 1.7, 0.3, -0.5)),
+    *(make(1.5) for make in (functions.root_share, functions.root_ramp)),
     *map(functions.power, (3.0, 4.0, -2.0, -3.0, -0.5, 0.25, 1.5, 2.5)),
 ]
 STEP = 1e-3
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.name)
+@np.errstate(divide="ignore")
 def test_derivative_curvature_and_bends(function):
     low = np.arange(-12, 12, STEP) + STEP / 3
     high = low + STEP
-    kinked = np.searchsorted(function.kinks, low) != np.searchsorted(function.kinks, high)
-    usable = function.defined(low - 20 * STEP, high + 20 * STEP) & ~kinked
+    around = low - 20 * STEP, high + 20 * STEP
+    usable = function.defined(*around) & np.equal(*np.searchsorted(function.kinks, around))
     low, high = low[usable], high[usable]
     slope = (function.value(high) - function.value(low)) / STEP
     np.testing.assert_allclose(function.derivative(low / 2 + high / 2), slope, 3e-3, 1e-6)

@@ -7,9 +7,10 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from onnx_verify import ir
-from onnx_verify.graph import algebra
+from onnx_verify.graph import algebra, patterns
 from onnx_verify.graph.algebra import add, apply, multiply, relu, subtract
 from onnx_verify.graph.lowering.table import Lowering, Table
 from onnx_verify.graph.steps import FLOAT_TYPES, Step
@@ -64,7 +65,9 @@ table.update({kind: _folding(combine) for kind, combine in _BINARY.items()})
 
 
 @table("Cast")
-def cast(node: Step, x: Tensor) -> Tensor:
+def cast(node: Step, x: View) -> Tensor:
+    if node.attributes["to"] == TensorProto.BOOL and patterns.is_positive(x):
+        return np.ones(x.shape, bool)  # scikit-learn's guard against dividing by zero
     if node.attributes["to"] not in FLOAT_TYPES:
         raise Unsupported("it rounds to a coarse type; use a model that computes in floats")
     return x

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_verify.graph import algebra
+from onnx_verify.graph import algebra, patterns
 from onnx_verify.graph.algebra import add, along, apply, multiply, power, subtract, sum_rows
 from onnx_verify.graph.limits import check_size
 from onnx_verify.graph.lowering.table import Table, integers
@@ -150,8 +150,8 @@ def mean_variance_norm(node: Step, x: Tensor) -> Tensor:
 
 
 def unit_rows(x: Tensor, p: int) -> Tensor:
-    if p == 2:  # The epsilon is below every float32, and makes a row of zeros stay zero.
-        return multiply(algebra.normalise(x, 1e-200), x.shape[-1] ** -0.5)
+    if p == 2:
+        return multiply(algebra.normalise(x, patterns.NO_EPSILON), x.shape[-1] ** -0.5)
     return algebra.divide(x, p_norm(x, p))
 
 
