@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,8 @@ from onnx_verify.sets.interval import Interval
 from onnx_verify.sets.monomials import Monomial, expand_product, is_even, merge
 from onnx_verify.sets.workers import Workers
 
+_LARGEST_EXPONENT = 1000
+
 
 @dataclass(frozen=True, eq=False)
 class MatrixPolyZonotope:
@@ -23,7 +26,8 @@ class MatrixPolyZonotope:
 
     A factor α has an identifier, and is the same number in every set that names it. That makes
     sums, products and concatenations exact. A factor β belongs to its set alone. Make sets with
-    `from_exponents` or `box`; `+`, `-`, `*` and `@` take other sets and arrays.
+    `from_exponents` or `box`; `+`, `-`, `*` and `@` take other sets and arrays, and indexing is
+    NumPy's.
 
     Attributes:
         centre: `C`, of any shape.
@@ -49,17 +53,16 @@ class MatrixPolyZonotope:
         independent: ArrayLike | None = None,
     ) -> "MatrixPolyZonotope":
         """`exponents` is `[factors, terms]`. The identifiers default to 0, 1, 2 and so on."""
-        centre, generators = np.asarray(centre, float), np.asarray(generators, float)
-        exponents = np.asarray(exponents)
+        centre, generators, exponents = _numbers(centre), _numbers(generators), _numbers(exponents)
         nothing = np.zeros((0, *centre.shape))
-        independent = nothing if independent is None else np.asarray(independent, float)
+        independent = nothing if independent is None else _numbers(independent)
         if any(x.ndim == 0 or x.shape[1:] != centre.shape for x in (generators, independent)):
             raise InputError(f"each generator must have the centre's shape {centre.shape}")
         if exponents.ndim != 2 or exponents.shape[1] != len(generators):
             raise InputError(f"the exponents need a column for each of {len(generators)} terms")
-        if (exponents < 0).any() or (exponents % 1).any():
-            raise InputError("exponents must be whole numbers of at least 0")
-        names = np.arange(len(exponents)) if identifiers is None else np.asarray(identifiers)
+        if (exponents != np.clip(exponents.round(), 0, _LARGEST_EXPONENT)).any():
+            raise InputError(f"exponents must be whole numbers from 0 to {_LARGEST_EXPONENT}")
+        names = np.arange(len(exponents)) if identifiers is None else _numbers(identifiers)
         if names.shape != exponents.shape[:1] or (names < 0).any() or (names % 1).any():
             raise InputError("each row of the exponents needs a whole identifier of at least 0")
         monomials = [
@@ -71,8 +74,8 @@ class MatrixPolyZonotope:
     @classmethod
     def box(cls, centre: ArrayLike, radius: ArrayLike, first: int = 0) -> "MatrixPolyZonotope":
         """One factor for each entry that has a radius, with identifiers from `first` on."""
-        centre = np.asarray(centre, float)
-        generators = _diagonal(np.broadcast_to(radius, centre.shape))
+        centre = _numbers(centre)
+        generators = _diagonal(radius, centre.shape)
         names = range(first, first + len(generators))
         return cls.from_exponents(centre, generators, np.eye(len(generators)), names)
 
@@ -81,7 +84,10 @@ class MatrixPolyZonotope:
         cls, sets: Sequence["MatrixPolyZonotope"], axis: int = 0
     ) -> "MatrixPolyZonotope":
         """The Cartesian product: the sets side by side, with their shared factors kept."""
-        joined = np.concatenate([x.centre for x in sets], axis)
+        try:
+            joined = np.concatenate([x.centre for x in sets], axis)
+        except ValueError as error:
+            raise InputError(f"cannot concatenate these sets: {error}") from None
         axis %= joined.ndim
         total, start = _as_set(np.zeros(joined.shape)), 0
         for x in sets:
@@ -116,6 +122,8 @@ class MatrixPolyZonotope:
 
     def at(self, factors: Mapping[int, float]) -> Interval:
         """What is left of the set once every dependent factor has a value."""
+        if missing := set(self.identifiers) - set(factors):
+            raise InputError(f"the factor {min(missing)} needs a value")
         weights = [math.prod(factors[name] for name in monomial) for monomial in self.monomials]
         middle = self.centre + np.tensordot(weights, self.generators, 1)
         return Interval.around(middle, np.abs(self.independent).sum(0))
@@ -131,9 +139,13 @@ class MatrixPolyZonotope:
     def mT(self) -> "MatrixPolyZonotope":
         return self.map(lambda x: x.mT)
 
+    def __getitem__(self, index: Any) -> "MatrixPolyZonotope":
+        chosen = np.arange(self.centre.size).reshape(self.shape)[index]
+        return self.map(lambda x: x.reshape(len(x), self.centre.size)[:, chosen])
+
     def widened(self, radius: ArrayLike) -> "MatrixPolyZonotope":
         """Plus an independent error for each entry."""
-        errors = _diagonal(np.broadcast_to(radius, self.shape))
+        errors = _diagonal(radius, self.shape)
         return replace(self, independent=np.concatenate([self.independent, errors]))
 
     def __add__(self, other: "MatrixPolyZonotope | ArrayLike") -> "MatrixPolyZonotope":
@@ -177,14 +189,24 @@ class MatrixPolyZonotope:
     def matmul(
         self, other: "MatrixPolyZonotope | ArrayLike", rho_lim: float = math.inf
     ) -> "MatrixPolyZonotope":
-        """The matrix product, of matrices or equal stacks of them.
+        """The matrix product. Vectors and stacks of matrices are treated as in NumPy.
 
         Of the products of two generators, the largest `rho_lim - 1` for each entry of the result
         stay, and the others are boxed. A term that holds an independent factor stays independent.
         """
         other = _as_set(other)
-        if len(self.shape) < 2 or other.shape[:-1] != (*self.shape[:-2], self.shape[-1]):
+        inner = other.shape[-2:][:1]
+        if not inner or self.shape[-1:] != inner:
             raise InputError(f"cannot multiply matrices of shapes {self.shape} and {other.shape}")
+        if len(other.shape) == 1:
+            return self.matmul(other[:, None], rho_lim)[..., 0]
+        if len(self.shape) == 1:
+            return self[None].matmul(other, rho_lim)[..., 0, :]
+        stack = _common_shape(self.shape[:-2], other.shape[:-2])
+        left, right = (_spread(x, (*stack, *x.shape[-2:])) for x in (self, other))
+        return left._times(right, rho_lim)
+
+    def _times(self, other: "MatrixPolyZonotope", rho_lim: float) -> "MatrixPolyZonotope":
         workers = Workers(Options(rho_lim=rho_lim, threads=1))
         # Negative identifiers stand in for the independent factors, which no other set can name.
         own = [(-1 - j,) for j in range(len(self.independent) + len(other.independent))]
@@ -248,7 +270,21 @@ def _term_range(monomials: Sequence[Monomial], generators: Array) -> tuple[Array
     return np.tensordot(half, generators, 1), np.tensordot(1 - half, np.abs(generators), 1)
 
 
-def _diagonal(radius: Array) -> Array:
+def _numbers(values: ArrayLike) -> Array:
+    try:
+        numbers = np.asarray(values, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"expected an array of numbers: {error}") from None
+    if not np.isfinite(numbers).all():
+        raise InputError("a set cannot hold NaN or infinity")
+    return numbers
+
+
+def _diagonal(radius: ArrayLike, shape: Shape) -> Array:
+    radius = _numbers(radius)
+    if (radius < 0).any() or _common_shape(radius.shape, shape) != shape:
+        raise InputError(f"the radius must not be negative, and must fit the shape {shape}")
+    radius = np.broadcast_to(radius, shape)
     entries = np.flatnonzero(radius)
     generators = np.zeros((len(entries), radius.size))
     generators[np.arange(len(entries)), entries] = radius.flat[entries]
@@ -258,16 +294,22 @@ def _diagonal(radius: Array) -> Array:
 def _as_set(x: MatrixPolyZonotope | ArrayLike) -> MatrixPolyZonotope:
     if isinstance(x, MatrixPolyZonotope):
         return x
-    centre = np.asarray(x, float)
+    centre = _numbers(x)
     nothing = np.zeros((0, *centre.shape))
     return MatrixPolyZonotope(centre, nothing, (), nothing)
 
 
-def _broadcast(*sets: MatrixPolyZonotope) -> list[MatrixPolyZonotope]:
-    shape = np.broadcast_shapes(*(x.shape for x in sets))
+def _common_shape(a: Shape, b: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(a, b)
+    except ValueError:
+        raise InputError(f"the shapes {a} and {b} do not fit together") from None
 
-    def spread(g: Array) -> Array:
-        padded = np.expand_dims(g, tuple(range(1, len(shape) - g.ndim + 2)))
-        return np.broadcast_to(padded, (len(g), *shape))
 
-    return [x.map(spread) for x in sets]
+def _spread(x: MatrixPolyZonotope, shape: Shape) -> MatrixPolyZonotope:
+    new_axes = tuple(range(1, len(shape) - len(x.shape) + 1))
+    return x.map(lambda g: np.broadcast_to(np.expand_dims(g, new_axes), (len(g), *shape)))
+
+
+def _broadcast(a: MatrixPolyZonotope, b: MatrixPolyZonotope) -> list[MatrixPolyZonotope]:
+    return [_spread(x, _common_shape(a.shape, b.shape)) for x in (a, b)]

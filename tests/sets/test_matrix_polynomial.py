@@ -78,6 +78,19 @@ def test_sum_affine_map_concatenation_and_product_are_exact(seed):
         np.testing.assert_allclose(x.at(factors), [value, value], atol=1e-11)
 
 
+@pytest.mark.parametrize(
+    "shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (2, 3, 4)), ((2, 1, 3), (3, 4))]
+)
+def test_vectors_stacks_and_indices_follow_numpy(shapes):
+    random = np.random.default_rng(0)
+    a, b = (random_set(random, shape) for shape in shapes)
+    factors = dict(enumerate(random.uniform(-1, 1, 5)))
+    x, y = a.at(factors).low, b.at(factors).low
+    for product in (a @ b, x @ b, a @ y):
+        np.testing.assert_allclose(product.at(factors).low, x @ y, strict=True)
+    np.testing.assert_allclose(a[..., [2, 0]].at(factors).low, x[..., [2, 0]])
+
+
 def test_shared_factors_cancel_and_independent_ones_do_not():
     x = MatrixPolyZonotope.box([1, 2], [1, 0]).widened([0, 1])
     assert np.array((x - x).bounds()).tolist() == [[0, -2], [0, 2]]
@@ -112,6 +125,14 @@ def test_the_largest_terms_are_the_ones_that_stay():
         lambda x: x.from_exponents([0], [[1]], [[1, 1]]),
         lambda x: x.from_exponents([0], [[1]], [[0.5]]),
         lambda x: x.from_exponents([0], [[1]], [[1]], [-1]),
+        lambda x: x.from_exponents([0], [[1]], [[1e12]]),
+        lambda x: x.box([np.nan], 1),
+        lambda x: x.box([0], -1),
+        lambda x: x.concatenate([x, x.mT]),
+        lambda x: x.at({0: 1}),
+        lambda x: x + x.mT,
+        lambda x: x * "two",
+        lambda x: x @ 2,
         lambda x: x @ x,
         lambda x: x.matmul(x.mT, rho_lim=0),
         lambda x: x.reduce(5),
