@@ -70,9 +70,15 @@ MNIST = Corpus(
 
 
 def read_sentences(path: Path) -> tuple[list[str], list[int]]:
-    with gzip.open(path, "rt", encoding="utf-8-sig") as lines:
-        rows = [json.loads(line) for line in lines if line.strip()]
-    return [row["text"] for row in rows], [row["label"] for row in rows]
+    try:
+        with gzip.open(path, "rt", encoding="utf-8-sig") as lines:
+            rows = [json.loads(line) for line in lines if line.strip()]
+        texts, labels = [row["text"] for row in rows], [row["label"] for row in rows]
+    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"{path} is not gzipped lines of text and label: {error!r}") from None
+    if not rows or not all(isinstance(row["text"], str) and row["label"] in (0, 1) for row in rows):
+        raise SystemExit(f"{path} needs rows that each have a text and the label 0 or 1")
+    return texts, labels
 
 
 def train_tokenizer(texts: list[str], size: int) -> Tokenizer:
@@ -118,7 +124,10 @@ def encode(tokenizer: Tokenizer, texts: list[str], labels: list[int]) -> list[Gr
 
 def read_digits(path: Path) -> list[list[Group]]:
     """Rows of 784 pixels and a label, split 8 : 1 : 1 by row number."""
-    rows = np.loadtxt(path, delimiter=",", dtype=np.float32)
-    images = rows[:, :-1].reshape(-1, 1, IMAGE_SIDE, IMAGE_SIDE) / 255
+    try:
+        rows = np.loadtxt(path, delimiter=",", dtype=np.float32, ndmin=2, encoding="utf-8-sig")
+        images = rows[:, :-1].reshape(len(rows), 1, IMAGE_SIDE, IMAGE_SIDE) / 255
+    except (OSError, EOFError, ValueError) as error:
+        raise SystemExit(f"{path} is not gzipped rows of 784 pixels and a label: {error}") from None
     labels, part = rows[:, -1].astype(np.int64), np.arange(len(rows)) % 10
     return [[(images[chosen], labels[chosen])] for chosen in (part < 8, part == 8, part == 9)]
