@@ -29,10 +29,12 @@ def reduce_order(x: PolyZonotope, most: int) -> PolyZonotope:
     starts = np.cumsum([len(part.present) for part in boxes])[:-1]
     radius = np.zeros(x.shape)
     for part, chosen in zip(boxes, np.split(stays, starts), strict=True):
-        if chosen.any():
-            kept.append(_select(part, chosen, workers))
-        if not chosen.all():
-            radius += _select(part, ~chosen, workers).extent(workers)[1]
+        marked = np.zeros(part.source.count, bool)
+        marked[part.present] = chosen
+        if large := part.only(marked, workers):
+            kept.append(large)
+        if small := part.only(~marked, workers):
+            radius += small.extent(workers)[1]
     return replace(x, parts=tuple(kept)).widened(radius).within(x.bounds())
 
 
@@ -50,18 +52,3 @@ def _sizes(part: Part, workers: Workers) -> Array:
     sizes = np.array([np.bincount(groups, np.abs(v).ravel(), length)[1:] for v in part.values]).T
     named = part.symbols >= 0
     return np.asarray(sizes[named][np.argsort(part.symbols[named])])
-
-
-def _select(part: Part, chosen: Array, workers: Workers) -> Part:
-    """The part with only the `chosen` of its present symbols."""
-    if chosen.all():
-        return part
-    if part.owner is None:
-        slots = np.flatnonzero(chosen)
-        values = workers.fill(
-            len(slots), part.shape, piece_rows(part.shape), lambda piece: part.values[slots[piece]]
-        )
-        return Part(part.source, values, part.symbols[:, slots])
-    named = np.isin(part.symbols, part.present[chosen])
-    values = part.values * np.moveaxis(named[part.owner], -1, 0)
-    return replace(part, values=values, symbols=np.where(named, part.symbols, -1))
