@@ -89,6 +89,7 @@ class Attacker:
         probes = np.concatenate([region.middle()[None], region.sample(1, np.random.default_rng(0))])
         margins = graph.evaluate(probes)
 
+        self._dtype: np.dtype[np.floating]
         # float32 is twice as fast, and safe if its error is small beside what the region changes.
         with np.errstate(all="ignore"):
             self._fast, self._dtype = graph.astype(np.float32), np.dtype(np.float32)

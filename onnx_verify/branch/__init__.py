@@ -1,6 +1,5 @@
-"""Branch and bound on a box, for graphs without attention, softmax or normalisation."""
+"""Branch and bound: splits a box, or the ranges of the network's nonlinear units."""
 
-from onnx_verify.branch.lowering import supports
-from onnx_verify.branch.strategy import Finding, Progress, search
+from onnx_verify.branch.strategy import Finding, Progress, comes_first, has_a_chance, search
 
-__all__ = ["Finding", "Progress", "search", "supports"]
+__all__ = ["Finding", "Progress", "comes_first", "has_a_chance", "search"]

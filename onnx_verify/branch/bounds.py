@@ -4,7 +4,8 @@ To bound an affine function of the inputs and units from below, go through the l
 first. A term `a·f(z)` is at least `a·(s·z + c)` for any slope `s`, where `c` is the minimum of
 `f(z) - s·z` on the range of `z` if `a > 0`, and the maximum otherwise. Adding `β·(z - high)` with
 `β ≥ 0`, or `β·(z - low)` with `β ≤ 0`, can only lower it further. As `z` is affine in earlier
-layers, a function of the inputs alone is left, whose minimum on a box is at a corner.
+layers, a function of the inputs alone is left, whose minimum on a box is at a corner. On an ℓ1
+or ℓ2 ball it is the constant less the dual norm of the slopes.
 
 Every coefficient on `z` pays the allowance of `z`, and every one on `f(z)` that of `f(z)`.
 """
@@ -28,21 +29,28 @@ from onnx_verify.branch.network import (
 )
 from onnx_verify.branch.tuning import Multipliers, Relaxation, column_dots
 from onnx_verify.enclose.remainder import remainder_range
+from onnx_verify.spec.regions import Norm
+
+UNDERFLOW = 1e-150  # what an ℓ2 norm can lose where its squares vanish
 
 Rule = Callable[[int, Array], tuple[Array, Array]]
 """From a layer's number and its coefficients `a` to `(λ, c)` with `a·f(z) ≥ λ·z + c`."""
 
 
 class Plane(NamedTuple):
-    """A batch of functions `slopes · x + constant` of the inputs."""
+    """A batch of functions `slopes · x + constant` of inputs in the unit ball of `norm`."""
 
     slopes: Array
     constant: Array
+    norm: Norm = "inf"
 
     def minimum(self, low: Array, high: Array) -> Array:
         """The minimum on each box. Anything not finite gives -inf, which proves nothing."""
         value = self.constant + column_dots(self.slopes, (low + high) / 2)
         value -= column_dots(np.abs(self.slopes), (high - low) / 2)
+        if self.norm != "inf":
+            dual = np.linalg.norm(self.slopes, 2 if self.norm == "2" else np.inf, axis=0)
+            value = np.maximum(value, self.constant - dual - UNDERFLOW)
         return np.where(np.isfinite(value), value, -np.inf)
 
     def clip(self, low: Array, high: Array) -> tuple[Array, Array]:
@@ -62,7 +70,7 @@ def substitute(network: Network, form: Form, rule: Rule) -> Plane:
             form.constant = form.constant + constant
             network.layers[number].argument.weigh(weights, form)
     slopes = form.terms.get(INPUTS, np.zeros((network.inputs, len(form.constant))))
-    return Plane(slopes, form.constant)
+    return Plane(slopes, form.constant, network.norm)
 
 
 def _intercepts(layer: Layer, slope: Array, low: Array, high: Array) -> tuple[Array, Array]:

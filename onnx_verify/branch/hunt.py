@@ -8,18 +8,21 @@ from onnx_verify.attack import Attacker, Confirm
 from onnx_verify.branch.lowering import Lowered
 from onnx_verify.branch.tree import Candidate
 from onnx_verify.options import Options
-from onnx_verify.spec.regions import Box
+from onnx_verify.spec.regions import Box, Searchable
 
 SHARE = 0.1  # of the time
 GRACE = 0.3  # seconds before the first attack, as most proofs are over by then
 
 
 class Hunt:
-    def __init__(self, attacker: Attacker, box: Box, options: Options, confirm: Confirm) -> None:
-        self._attacker, self._box, self._options, self._confirm = attacker, box, options, confirm
+    def __init__(
+        self, attacker: Attacker, region: Searchable, options: Options, confirm: Confirm
+    ) -> None:
+        self._attacker, self._region = attacker, region
+        self._options, self._confirm = options, confirm
         self.counterexample: Array | None = None
         self._start, self._spent, self._turn = time.monotonic() + GRACE, 0.0, 0
-        self._best: tuple[float, Box, Array] | None = None
+        self._best: tuple[float, Searchable, Array] | None = None
 
     def follow(self, candidate: Candidate, lowered: Lowered) -> None:
         """Replays a candidate that looks like a violation, and keeps the best for an attack."""
@@ -28,7 +31,8 @@ class Hunt:
             self.counterexample = self._confirm(point)
         if self._best is None or candidate.safety < self._best[0]:
             ends = (lowered.point(candidate.point + side * candidate.reach) for side in (-1, 1))
-            self._best = candidate.safety, Box(*ends), point
+            near = Box(*ends) if isinstance(self._region, Box) else self._region
+            self._best = candidate.safety, near, point
 
     def go_on(self) -> None:
         """Attacks until the attacks have had their share of the time so far."""
@@ -44,6 +48,6 @@ class Hunt:
                 self._best = None
             else:
                 effort = min(self._turn.bit_length() - 1, 2)
-                attempt = self._attacker.run(self._box, options, self._confirm, effort)
+                attempt = self._attacker.run(self._region, options, self._confirm, effort)
             self.counterexample = attempt.counterexample
             self._spent += time.monotonic() - now

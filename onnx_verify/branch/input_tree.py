@@ -69,7 +69,7 @@ class InputTree(Tree):
         cuts = (low[axes, kept] + high[axes, kept]) / 2
         low, high = low[:, both], high[:, both]
         high[axes, halves], low[axes, halves + len(kept)] = cuts, cuts
-        plane = Plane(plane.slopes[:, both], plane.constant[both])
+        plane = Plane(plane.slopes[:, both], plane.constant[both], plane.norm)
         bound = np.maximum(plane.minimum(low, high), bound[both])
         low, high = plane.clip(low, high)
         alive = bound <= 0

@@ -1,7 +1,5 @@
 """A branch with nothing left to split is a linear programme."""
 
-import math
-
 import numpy as np
 
 from onnx_verify.arrays import Array
@@ -10,15 +8,18 @@ from onnx_verify.branch.network import INPUTS, Affine, Network, Ranges
 from onnx_verify.branch.tuning import Multipliers, Relaxation
 from onnx_verify.options import Options
 
+MOST_CUTS = 30
+
 
 def solve_leaf(
     network: Network, ranges: Ranges, margins: Affine, options: Options
-) -> tuple[float, Array]:
-    """A trusted bound for one branch whose units are all linear, and the point that attains it.
+) -> tuple[bool, Array]:
+    """Whether a branch whose units are all linear has no violation, and its least safe point.
 
     HiGHS minimises the largest of the margins and of the amounts by which the units leave their
     ranges. That is always feasible, and positive exactly if the branch holds no violation. Its
-    dual values serve as multipliers, so the solver itself is not trusted.
+    dual values serve as multipliers, so the solver itself is not trusted. An ℓ1 or ℓ2 ball enters
+    as tangent planes, each of which cuts off the last solution.
     """
     from scipy.optimize import linprog
 
@@ -34,19 +35,27 @@ def solve_leaf(
         values[number] = pair.upper_slope * arguments[layer.span] + pair.upper_intercept
     rows = np.vstack([margins.evaluate(values), arguments - ranges.high, ranges.low - arguments])
     if not np.isfinite(rows).all():
-        return -math.inf, np.zeros(network.inputs)
-    solution = linprog(
-        np.append(np.zeros(network.inputs), 1),
-        np.hstack([rows[:, 1:] - rows[:, :1], -np.ones((len(rows), 1))]),
-        -rows[:, 0],
-        bounds=[*zip(ranges.box_low[:, 0], ranges.box_high[:, 0], strict=True), (None, None)],
-        options={"time_limit": min(max(options.seconds_left(), 0.01), 1e6)},
-    )
-    if not solution.success:
-        return -math.inf, np.zeros(network.inputs)
-    duals = -solution.ineqlin.marginals[:, None]
-    gamma, above, below = np.split(duals, [len(margins), len(margins) + network.units])
-    plane = tuned_plane(relaxation, None, margins, Multipliers(alpha, above - below, gamma))
-    value = float(plane.minimum(ranges.box_low, ranges.box_high)[0])
-    # Below zero, a bound with less than full weight on the margins says nothing of their size.
-    return value if value > 0 else -math.inf, solution.x[:-1]
+        return False, np.zeros(network.inputs)
+    limits = np.hstack([rows[:, 1:] - rows[:, :1], -np.ones((len(rows), 1))]), -rows[:, 0]
+    point = np.zeros(network.inputs)
+    for _ in range(1 if network.norm == "inf" else MOST_CUTS):
+        options.check_deadline()
+        solution = linprog(
+            np.append(np.zeros(network.inputs), 1),
+            *limits,
+            bounds=[*zip(ranges.box_low[:, 0], ranges.box_high[:, 0], strict=True), (None, None)],
+            options={"time_limit": min(max(options.seconds_left(), 0.01), 1e6)},
+        )
+        if not solution.success or solution.x is None:
+            break
+        point, duals = solution.x[:-1], -solution.ineqlin.marginals[: len(rows), None]
+        gamma, above, below = np.split(duals, [len(margins), len(margins) + network.units])
+        plane = tuned_plane(relaxation, None, margins, Multipliers(alpha, above - below, gamma))
+        if plane.minimum(ranges.box_low, ranges.box_high)[0] > 0:
+            return True, point
+        length = np.linalg.norm(point, float(network.norm))
+        if length <= 1:
+            break
+        cut = point / length if network.norm == "2" else np.sign(point)
+        limits = np.vstack([limits[0], np.append(cut, 0)]), np.append(limits[1], 1)
+    return False, point

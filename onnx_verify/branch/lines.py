@@ -109,7 +109,7 @@ class CurveLines:
         self.gap = np.ptp(values - chord * points, axis=0).astype(np.float32)
 
     def usual(self) -> Array:
-        return np.full_like(self.gap, 0.5)
+        return np.full(self.gap.shape, 0.5, np.float32)
 
     def at(self, alpha: Array) -> Pair:
         return Pair(*self._lower.at(alpha), *self._upper.at(alpha))

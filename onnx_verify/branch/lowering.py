@@ -1,6 +1,6 @@
-"""From a graph and a box to a `Network`, with ranges for its units.
+"""From a graph and a region to a `Network`, with ranges for its units.
 
-Each layer is bounded as soon as it is reached. ReLUs that keep their sign on the whole box are
+Each layer is bounded as soon as it is reached. ReLUs that keep their sign on the whole region are
 folded into the affine maps, so that all later work is on the few that do not.
 """
 
@@ -19,25 +19,19 @@ from onnx_verify.enclose.remainder import remainder_range
 from onnx_verify.errors import NoBound
 from onnx_verify.ir import Add, Elementwise, Function, Graph, Linear, Max, Node, Product, Shift
 from onnx_verify.ir.functions import RELU, SQUARE
-from onnx_verify.spec.regions import Box
-
-
-def supports(graph: Graph) -> bool:
-    """Whether branching can work on every operation of the graph."""
-    kinds = Linear | Add | Shift | Elementwise | Max | Product
-    return all(isinstance(node.operation, kinds) for node in graph.nodes)
+from onnx_verify.spec.regions import Ball, Box, Norm
 
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """A graph on a box.
+    """A graph on a region.
 
     Attributes:
         found: The bounds on the arguments of each nonlinear step, with the folded ones.
         scales: What the left factor of each product was multiplied by. `found` depends on it.
     """
 
-    box: Box
+    region: Box | Ball
     network: Network
     ranges: Ranges
     margins: Affine
@@ -45,16 +39,21 @@ class Lowered:
     scales: list[float]
 
     def point(self, inputs: Array) -> Array:
-        """The point of the box that the network's scaled `inputs` stand for."""
-        point = np.array(self.box.middle(), dtype=np.float64)
-        free = self.box.high > self.box.low
-        point[free] += inputs * (self.box.high / 2 - self.box.low / 2)[free]
-        return self.box.project(point)
+        """The point of the region that the network's scaled `inputs` stand for."""
+        point, scale = np.array(self.region.middle(), dtype=np.float64), _scale_of(self.region)
+        point[scale > 0] += inputs * scale[scale > 0]
+        return self.region.project(point[None])[0, ...]
+
+
+def _scale_of(region: Box | Ball) -> Array:
+    return (
+        region.scale if isinstance(region, Ball) else np.asarray(region.high / 2 - region.low / 2)
+    )
 
 
 def lower(
     graph: Graph,
-    box: Box,
+    region: Box | Ball,
     workers: Workers,
     *,
     layered: bool = False,
@@ -66,9 +65,9 @@ def lower(
     Args:
         layered: Fold only where that halves a layer. Folding links each layer to all before it.
         steps: How long to tune the slopes for the range of each unit.
-        earlier: A lowering of the same graph and box, whose bounds are kept where they are better.
+        earlier: A lowering of the same graph and region. Its bounds are kept where better.
     """
-    builder = _Builder(box, workers, layered, steps, earlier)
+    builder = _Builder(region, workers, layered, steps, earlier)
     values, last_uses = {0: builder.inputs}, graph.last_uses()
     for value, node in enumerate(graph.nodes, 1):
         workers.options.check_deadline()
@@ -76,25 +75,34 @@ def lower(
         values[value] = builder.apply(node, operands, [graph.shape(used) for used in node.inputs])
         values = {v: kept for v, kept in values.items() if last_uses.get(v, math.inf) > value}
     margins = values[graph.output]
-    return Lowered(box, builder.network, builder.ranges, margins, builder.found, builder.scales)
+    return Lowered(region, builder.network, builder.ranges, margins, builder.found, builder.scales)
 
 
 class _Builder:
     def __init__(
-        self, box: Box, workers: Workers, layered: bool, steps: int, earlier: Lowered | None
+        self,
+        region: Box | Ball,
+        workers: Workers,
+        layered: bool,
+        steps: int,
+        earlier: Lowered | None,
     ) -> None:
         self._workers, self._layered, self._steps, self._earlier = workers, layered, steps, earlier
-        low, high = (np.ravel(end).astype(np.float64) for end in box.bounds())
-        free = np.flatnonzero(high > low)
-        spread = selection(free, len(low)).T * (high / 2 - low / 2)[free]
-        size = np.maximum(np.abs(low), np.abs(high))
-        terms = {INPUTS: compact(spread)} if len(free) else {}
-        self.inputs = Affine(terms, low / 2 + high / 2, size, RELATIVE * size)
-        ones, none = np.ones((len(free), 1)), np.zeros((0, 1))
-        self.network, self.ranges = Network(len(free)), Ranges(-ones, ones, none, none)
+        parts = (region.middle(), _scale_of(region), *region.bounds())
+        middle, scale, low, high = (np.ravel(part).astype(np.float64) for part in parts)
+        free, size = np.flatnonzero(scale > 0), np.abs(middle) + scale
+        terms = {INPUTS: compact(selection(free, len(scale)).T * scale[free])} if len(free) else {}
+        self.inputs = Affine(terms, middle, size, RELATIVE * size)
+        ends, none = np.repeat([[-1.0], [1.0]], len(free), axis=1), np.zeros((0, 1))
+        norm: Norm = "inf"
+        if isinstance(region, Ball) and len(free):
+            cuts = (np.array([low, high]) - middle)[:, free] / scale[free]
+            norm, ends = region.norm, np.clip(cuts + RELATIVE * ends, -1, 1)
+        self.network = Network(len(free), norm)
+        self.ranges = Ranges(ends[0, :, None], ends[1, :, None], none, none)
         self.found: list[Array] = []
         self.scales: list[float] = []
-        self._extents = {INPUTS: (-ones[:, 0], ones[:, 0])}
+        self._extents = {INPUTS: (ends[0], ends[1])}
 
     def apply(self, node: Node, operands: list[Affine], shapes: list[Shape]) -> Affine:
         operation = node.operation
@@ -111,6 +119,7 @@ class _Builder:
             return self._activate(operation.function, operands[0])
         if isinstance(operation, Max):
             return self._maximum(operands[0], shapes[0][-1])
+        assert isinstance(operation, Product)
         return self._product(operands, shapes)
 
     def _require_room(self, matrix: Array, operand: Affine) -> None:
@@ -173,10 +182,10 @@ class _Builder:
 
         if self._earlier is not None:
             meet(slice(None), self._earlier.found[len(self.found)])
-        if argument.terms.keys() - {INPUTS}:
+        if argument.terms.keys() - {INPUTS} or self.network.norm != "inf":
             entries = np.flatnonzero(unsettled(layer, *bounds))
             meet(entries, quick_range(self.network, self.ranges, argument, entries, workers))
-            if self._steps:
+            if self._steps and self.network.layers:
                 entries = np.flatnonzero(unsettled(layer, *bounds))
                 relaxation = Relaxation(self.network, self.ranges)
                 meet(entries, tuned_range(relaxation, argument, entries, self._steps, workers))

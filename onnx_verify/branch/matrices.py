@@ -1,10 +1,12 @@
-"""Linear operations as explicit matrices, sparse where that is quicker."""
+"""Linear operations as explicit matrices, sparse where that is quicker.
+
+SciPy is imported on use, as it would slow the start of queries that never branch.
+"""
 
 import math
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy import sparse
 
 from onnx_verify.arrays import Array, Shape
 from onnx_verify.errors import NoBound
@@ -18,29 +20,37 @@ SMALL = 4096  # up to this many entries, the overhead of a sparse product outwei
 
 def cost(matrix: Matrix) -> int:
     """The time of a product with one vector of a batch, in dense multiplications."""
-    return int(matrix.size * (SPARSE_COST if sparse.issparse(matrix) else 1))
+    return int(matrix.size * (1 if isinstance(matrix, np.ndarray) else SPARSE_COST))
 
 
 def dense(matrix: Matrix) -> Array:
-    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+    return matrix if isinstance(matrix, np.ndarray) else np.asarray(matrix.toarray())
 
 
 def nonzeros(matrix: Matrix) -> int:
-    return int(matrix.count_nonzero() if sparse.issparse(matrix) else np.count_nonzero(matrix))
+    return int(
+        np.count_nonzero(matrix) if isinstance(matrix, np.ndarray) else matrix.count_nonzero()
+    )
+
+
+def _sparse(entries: Any, shape: Any = None) -> Matrix:
+    from scipy.sparse import csr_array
+
+    return csr_array(entries, shape=shape)
 
 
 def compact(matrix: Matrix) -> Matrix:
     """The same matrix in the quicker of the two formats."""
     entries = math.prod(matrix.shape)
     if entries > SMALL and nonzeros(matrix) * SPARSE_COST < entries:
-        return sparse.csr_array(matrix)
+        return _sparse(matrix)
     return dense(matrix)
 
 
 def selection(index: Array, size: int) -> Matrix:
     """The matrix that gives `x[index]`, and zero where `index` is -1."""
     rows = np.flatnonzero(index >= 0)
-    return sparse.csr_array((np.ones(len(rows)), (rows, index[rows])), shape=(len(index), size))
+    return _sparse((np.ones(len(rows)), (rows, index[rows])), (len(index), size))
 
 
 def require_room(entries: int, memory: int) -> None:
@@ -55,7 +65,13 @@ def matrix_of(operation: Linear, shape: Shape, memory: int) -> Matrix:
     if isinstance(operation, Rearrange):
         return selection(operation.index.ravel(), size)
     if isinstance(operation, Scale):
-        return sparse.diags_array(np.broadcast_to(operation.factor, shape).ravel(), format="csr")
+        return _sparse(
+            (
+                np.broadcast_to(operation.factor, shape).flatten(),
+                np.arange(size),
+                np.arange(size + 1),
+            )
+        )
     if isinstance(operation, Conv):
         return _convolution(operation, shape, memory)
     if isinstance(operation, Dense) and size == shape[-1]:
@@ -65,12 +81,14 @@ def matrix_of(operation: Linear, shape: Shape, memory: int) -> Matrix:
 
 def _row_by_row(operation: Linear, shape: Shape, memory: int) -> Matrix:
     """One probe sets the same entry of every row, as the rows do not mix."""
+    from scipy.sparse import bsr_array
+
     assert operation.reach == "row"
     width, rows = shape[-1], math.prod(shape[:-1])
     require_room(width * max(math.prod(operation.output_shape(shape)), rows * width), memory)
     probes = np.broadcast_to(np.eye(width)[:, None], (width, rows, width)).reshape(width, *shape)
     blocks = operation.apply(probes).reshape(width, rows, -1).transpose(1, 2, 0)
-    return compact(sparse.bsr_array((blocks, np.arange(rows), np.arange(rows + 1))))
+    return compact(bsr_array((blocks, np.arange(rows), np.arange(rows + 1))))
 
 
 def _convolution(conv: Conv, shape: Shape, memory: int) -> Matrix:
@@ -83,7 +101,7 @@ def _convolution(conv: Conv, shape: Shape, memory: int) -> Matrix:
     for offsets in np.ndindex(conv.weight.shape[2:]):
         axes = zip(offsets, conv.dilations, conv.strides, output[2:], strict=True)
         window = (slice(o * d, o * d + (n - 1) * s + 1, s) for o, d, s, n in axes)
-        windows.append(index[(..., *window)])
+        windows.append(index[(slice(None), slice(None), *window)])
     # Both are laid out as [image, group, channel of the group, place, tap].
     columns, values = np.broadcast_arrays(
         np.stack(windows, axis=2).reshape(shape[0], conv.groups, 1, taps, places).mT,
@@ -92,4 +110,4 @@ def _convolution(conv: Conv, shape: Shape, memory: int) -> Matrix:
     inside = columns >= 0
     starts = np.append(0, np.cumsum(inside.sum(-1)))
     entries = (values[inside], columns[inside], starts)
-    return compact(sparse.csr_array(entries, shape=(math.prod(output), math.prod(shape))))
+    return compact(_sparse(entries, (math.prod(output), math.prod(shape))))

@@ -14,6 +14,7 @@ from onnx_verify.arrays import Array
 from onnx_verify.branch.matrices import Matrix, compact, cost, dense, nonzeros
 from onnx_verify.ir import Function
 from onnx_verify.ir.functions import RELU
+from onnx_verify.spec.regions import Norm
 
 INPUTS = -1
 """The source that stands for the inputs, each scaled to [-1, 1]. Source `k` is layer `k`."""
@@ -163,7 +164,10 @@ def columns(array: Array, index: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """Its inputs lie in the unit ball of `norm`, and within that in the boxes of its `Ranges`."""
+
     inputs: int
+    norm: Norm = "inf"
     layers: tuple[Layer, ...] = ()
 
     @property
@@ -177,6 +181,16 @@ class Network:
             cost(term) for layer in self.layers for term in layer.argument.terms.values()
         )
         return products + ENTRY_COST * (self.units + self.inputs // 4 + 1)
+
+    def furthest(self, directions: Array) -> Array:
+        """For each direction, the point of the unit ball that goes furthest along it."""
+        if self.norm == "2":
+            lengths = np.linalg.norm(directions, axis=0)
+            return np.asarray(directions / np.where(lengths > 0, lengths, 1))
+        steps = np.sign(directions)
+        if self.norm == "1":
+            steps *= np.arange(self.inputs)[:, None] == np.abs(directions).argmax(0)
+        return np.asarray(steps)
 
     def sweep(self, points: Array, activate: Callable[[int, Array], Array]) -> dict[int, Array]:
         """The values of every source in float32, given `activate(layer number, arguments)`."""

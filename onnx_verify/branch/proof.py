@@ -3,41 +3,48 @@
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from onnx_verify.branch.input_tree import InputTree
-from onnx_verify.branch.network import Affine, Network, Ranges
+from onnx_verify.branch.lowering import Lowered
 from onnx_verify.branch.tree import Candidate, Tree
 from onnx_verify.branch.unit_tree import UnitTree
 from onnx_verify.branch.workers import Workers
+from onnx_verify.spec.regions import Ball, Box
 
 FEW_INPUTS = 6  # up to here only the box is split
 MANY_INPUTS = 24  # past here only the units are, and in between the two searches race
 LEADER_SHARE = 4  # times the other's time, for the search that has closed more
 
 
-def tree_kinds(inputs: int) -> list[type[InputTree | UnitTree]]:
-    if inputs <= FEW_INPUTS:
-        return [InputTree]
-    return [InputTree, UnitTree] if inputs <= MANY_INPUTS else [UnitTree]
+def tree_kinds(region: Box | Ball) -> list[type[InputTree | UnitTree]]:
+    """The searches that suit a region. A ball has no halves of its own kind."""
+    inputs = np.count_nonzero(region.high > region.low)
+    if isinstance(region, Ball) or inputs > MANY_INPUTS:
+        return [UnitTree]
+    return [InputTree] if inputs <= FEW_INPUTS else [InputTree, UnitTree]
 
 
 class Proof:
-    """Shows that `margins` are never all at most zero, or runs into a point where they are.
+    """Shows that the margins `atoms` are never all at most zero, or finds where they are.
 
     Attributes:
         bound: Holds for the largest margin at every violation. Positive once there can be none.
         closed: The share of the search that is done.
     """
 
-    def __init__(self, margins: Affine, bound: float) -> None:
-        self.margins, self.bound = margins, bound
+    def __init__(self, atoms: frozenset[int], bound: float) -> None:
+        self.atoms, self.bound = atoms, bound
         self.closed, self.branches = 0.0, 0
 
-    def steps(
-        self, network: Network, ranges: Ranges, workers: Workers, memory: int
-    ) -> Iterator[Candidate]:
-        kinds = tree_kinds(network.inputs)
+    def steps(self, lowered: Lowered, workers: Workers, memory: int) -> Iterator[Candidate]:
+        kinds, margins = (
+            tree_kinds(lowered.region),
+            lowered.margins.rows(np.array(sorted(self.atoms))),
+        )
+        network, ranges = lowered.network, lowered.ranges
         spent: dict[Tree, float] = {
-            kind(network, ranges, self.margins, self.bound, workers, memory // len(kinds)): 0.0
+            kind(network, ranges, margins, self.bound, workers, memory // len(kinds)): 0.0
             for kind in kinds
         }
         while spent and self.bound <= 0:

@@ -198,8 +198,11 @@ class Relaxation:
         if beta is not None:
             form.constant -= column_dots(beta, self._edges)
         slopes = form.terms.get(INPUTS, np.zeros((self.network.inputs, len(form.constant)), SINGLE))
-        points = np.copysign(self._radius, slopes)
-        np.subtract(self._middle, points, out=points)
+        if self.network.norm == "inf":
+            points = np.copysign(self._radius, slopes)
+            np.subtract(self._middle, points, out=points)
+        else:
+            points = self.network.furthest(-slopes)
         return form.constant + column_dots(slopes, points), points, parts
 
     def _forward(
@@ -223,7 +226,8 @@ class Relaxation:
                 lower += pair.lower_intercept
             upper -= lower
             upper *= negative < 0
-            return np.add(lower, upper, out=lower)
+            lower += upper
+            return np.asarray(lower)
 
         return self.network.sweep(points, activate)
 

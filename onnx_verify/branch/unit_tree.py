@@ -105,11 +105,10 @@ class UnitTree(Tree):
         divisible = np.where(self._is_relu, (low < 0) & (high > 0), wide)
         points, stuck = tuned.points, math.inf
         for leaf in np.flatnonzero(unproved & ~divisible.any(0)):
-            self.workers.options.check_deadline()
-            value, points[:, leaf] = solve_leaf(
+            closed, points[:, leaf] = solve_leaf(
                 self.network, ranges.columns(np.array([leaf])), self.margins, self.workers.options
             )
-            if value <= 0:
+            if not closed:
                 stuck = min(stuck, bound[leaf])
         best, safety = self.least_safe(points)
         candidate = Candidate(safety, points[:, best], REACH)
@@ -142,7 +141,7 @@ class UnitTree(Tree):
         """The most that each unit's lines can cost the bound."""
         gaps = np.concatenate([lines.gap for lines in relaxation.lines])
         weights = np.where(self._is_relu, np.float32(CONVEX_SHARE), 1) * tuned.coefficients
-        return np.nan_to_num(np.maximum(weights, -tuned.coefficients) * gaps)
+        return np.asarray(np.nan_to_num(np.maximum(weights, -tuned.coefficients) * gaps))
 
 
 def _note_gain(branches: Array, bound: Array) -> None:

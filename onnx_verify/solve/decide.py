@@ -10,7 +10,7 @@ from onnx_verify.errors import NoBound, OutOfTime
 from onnx_verify.options import Options
 from onnx_verify.solve.bounds import MarginBounds
 from onnx_verify.solve.query import Outcome, Query, Verdict, margin_graph
-from onnx_verify.spec.regions import Box, Searchable
+from onnx_verify.spec.regions import Ball, Box, Region, Searchable
 
 # Symbols times neurons, up to which a forward pass is quick enough to come before branching.
 _CHEAP_PASS = 2e7
@@ -52,19 +52,22 @@ class _Attempt:
         self._attack(0)
         if not self.is_open and not one_pass:
             return
-        region = self.query.region
-        if not one_pass and effort == "branch" and branch.supports(self.margins):
-            if isinstance(region, Box):
-                if _pass_size(self.margins, region) <= _CHEAP_PASS:
-                    self._forward()
-                if self.is_open:
-                    self._branch(region)
-                return
-        self._forward()
+        region, branches = self.query.region, not one_pass and effort == "branch"
+        first = branches and branch.comes_first(self.margins, region)
+        cheap = not first or _pass_size(self.margins, region) <= _CHEAP_PASS
+        if cheap:
+            self._forward()
+        if first:
+            self._branch()
+        if not cheap and self.is_open:  # Branching gave up, for want of memory or of a bound.
+            self._forward()
         if self.bounds and not one_pass:
             self._refine(self.bounds)
-        for level in (1,) if one_pass else (1, 2):
-            self._attack(level)
+        self._attack(1)
+        if branches and not first:
+            self._branch()
+        if not one_pass:
+            self._attack(2)
         if self.is_open:
             self.options.check_deadline()
 
@@ -101,7 +104,12 @@ class _Attempt:
             bounds.estimate_by_parabolas()
             bounds.certify()
 
-    def _branch(self, box: Box) -> None:
+    def _branch(self) -> None:
+        region = self.query.region
+        if not (self.is_open and isinstance(region, Box | Ball)):
+            return
+        if not branch.has_a_chance(self.margins, region):
+            return
         self._begin("branch")
 
         def report(share: float, bound: float) -> None:
@@ -110,7 +118,7 @@ class _Attempt:
 
         confirm = self.query.confirm or (lambda point: None)
         formula = self.query.condition.formula
-        found = branch.search(self.margins, box, formula, self.options, confirm, report)
+        found = branch.search(self.margins, region, formula, self.options, confirm, report)
         self.point, self.branch_bound = found.counterexample, found.bound
         self.reason = found.reason
         if self.is_open:
@@ -131,6 +139,7 @@ class _Attempt:
         )
 
 
-def _pass_size(graph: ir.Graph, box: Box) -> float:
+def _pass_size(graph: ir.Graph, region: Region) -> float:
     sizes = [math.prod(n.shape) for n in graph.nodes if isinstance(n.operation, ir.Elementwise)]
-    return float(((box.high > box.low).sum() + sum(sizes) / 4) * sum(sizes))
+    low, high = region.bounds()
+    return float(((high > low).sum() + sum(sizes) / 4) * sum(sizes))

@@ -10,12 +10,25 @@ from random_networks import add_layer, confirm_in, perceptron, shifted
 from scipy.optimize import linprog, minimize
 
 from onnx_verify import branch
-from onnx_verify.branch import proof
-from onnx_verify.ir import Add, Dense, Elementwise, Graph, Max, Product, Rearrange, Softmax
-from onnx_verify.ir.functions import GELU, LOG, RELU, SIGMOID, SIN, TANH
+from onnx_verify.branch import cases, proof
+from onnx_verify.ir import (
+    Add,
+    Attention,
+    Dense,
+    Elementwise,
+    Graph,
+    Max,
+    Normalise,
+    Product,
+    Rearrange,
+    Scale,
+    Softmax,
+    Sum,
+)
+from onnx_verify.ir.functions import EXP, GELU, LOG, RELU, SIGMOID, SIN, TANH
 from onnx_verify.options import Options
 from onnx_verify.spec.conditions import Formula
-from onnx_verify.spec.regions import Box
+from onnx_verify.spec.regions import Box, Neighbourhood
 
 FIRST = Formula("any", (0,))
 
@@ -90,7 +103,6 @@ def test_other_operations(splitting, kind):
         value = graph.add(Max(), rows[1]) if kind == "max" else graph.add(Product(), *rows)
         value = graph.add(Rearrange(np.arange(np.prod(graph.shape(value)))), value)
     add_layer(graph, value, 1, random)
-    assert branch.supports(graph)
     assert_decides_near(graph, cube(2), FIRST, lowest_on_square(graph, FIRST), 2e-2)
 
 
@@ -106,6 +118,81 @@ def test_matches_every_sign_pattern_in_many_dimensions(seed):
         if piece.success:
             lowest = min(lowest, piece.fun + weights @ shift["offset"] + offset["offset"][0])
     assert_decides_near(graph, cube(20), FIRST, lowest, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["softmax", "normalise", "attention"])
+def test_composite_operations(kind):
+    random, graph = np.random.default_rng(3), Graph((2,))
+    shape = (1, 2, 2) if kind == "attention" else (1, 4)
+    rows = [
+        graph.add(Rearrange(np.arange(4).reshape(shape)), add_layer(graph, 0, 4, random))
+        for _ in range(3)
+    ]
+    if kind == "attention":
+        value = graph.add(Attention(np.array([[0, -np.inf], [0.5, 0]])), *rows)
+    else:
+        masked = Softmax(np.array([0, 1, -np.inf, 0]))
+        value = graph.add(masked if kind == "softmax" else Normalise(0.1), rows[0])
+    add_layer(graph, graph.add(Rearrange(np.arange(4)), value), 1, random)
+    assert branch.has_a_chance(graph, cube(2))
+    assert not branch.comes_first(graph, cube(2))
+    assert_decides_near(graph, cube(2), FIRST, lowest_on_square(graph, FIRST), 1e-2)
+
+
+def with_probabilities(graph, logarithms):
+    graph, scores = graph.copy(), graph.output
+    if not logarithms:
+        graph.add(Softmax(np.zeros(3)), scores)
+        return graph
+    total = graph.add(Elementwise(LOG), graph.add(Sum(), graph.add(Elementwise(EXP), scores)))
+    spread = graph.add(Rearrange(np.zeros(3, int)), total)
+    graph.add(Add(), scores, graph.add(Scale(np.array(-1.0)), spread))
+    return graph
+
+
+@pytest.mark.parametrize("logarithms", [False, True])
+@pytest.mark.parametrize("gap", [0.01, -0.01])
+def test_probabilities_are_compared_by_their_scores(logarithms, gap):
+    scores, lead = perceptron([2, 8, 3], seed=1), Dense(np.array([[1.0], [-1.0], [0.0]]))
+    leads = scores.copy()
+    leads.add(lead, leads.output)
+    scores = shifted(scores, [gap - lowest_on_square(leads, FIRST), 0, 0])
+    graph = with_probabilities(scores, logarithms)
+    graph.add(lead, graph.output)
+    assert branch.comes_first(graph, cube(2))
+    finding = search(graph, cube(2))
+    assert (finding.proved, finding.counterexample is None) == (gap > 0, gap > 0)
+    assert finding.bound <= lowest_on_square(graph, FIRST)
+
+
+@pytest.mark.parametrize(
+    ("weights", "offset"), [([1, -2, 0], 0), ([1, -1, 0], 0.1), ([2, -1, -1], 0)]
+)
+def test_other_sums_of_probabilities_keep_the_softmax(weights, offset):
+    graph = with_probabilities(perceptron([2, 8, 3]), logarithms=False)
+    graph.add(Dense(np.array(weights, float)[:, None]), graph.output)
+    assert not branch.comes_first(shifted(graph, [offset]), cube(2))
+
+
+@pytest.mark.parametrize("norm", ["1", "2"])
+@pytest.mark.parametrize("clip", [(-np.inf, np.inf), (-0.2, 0.9)])
+def test_balls(norm, clip):
+    graph = perceptron([2, 8, 8, 1], seed=3)
+    ball = Neighbourhood(np.array([0.1, 0.0]), np.array([1.0, 0.7]), norm, clip).ball(1.0)
+    axis = np.linspace(-1.5, 1.5, 301)
+    points = ball.project(np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2))
+    assert_decides_near(graph, ball, FIRST, graph.evaluate(points).min(), 1e-2)
+
+
+def test_factors_that_were_left_out_come_back(splitting, monkeypatch):
+    """Both |x| and |y| must be at least a half, so |x| + |y| is at least one."""
+    monkeypatch.setattr(cases, "MOST_PRODUCTS", 2)
+    graph = Graph((2,))
+    parts = graph.add(Elementwise(RELU), graph.add(Dense(np.hstack([np.eye(2), -np.eye(2)])), 0))
+    graph.add(Dense(np.hstack([-np.eye(4), np.ones((4, 1))])), parts)
+    formula = Formula("all", (4,), (Formula("any", (0, 2)), Formula("any", (1, 3))))
+    assert search(shifted(graph, [0.5] * 4 + [-0.99]), cube(2), formula).proved
+    assert search(shifted(graph, [0.5] * 4 + [-1.01]), cube(2), formula).counterexample is not None
 
 
 def test_a_conjunction_is_bounded_jointly(splitting):
@@ -184,9 +271,3 @@ def test_two_threads_prove_the_same(splitting):
     graph = perceptron([2, 16, 16, 1], seed=5)
     graph = shifted(graph, [1e-3 - lowest_on_square(graph, FIRST)])
     assert search(graph, cube(2), threads=2).proved
-
-
-def test_softmax_is_not_supported():
-    graph = Graph((2,))
-    graph.add(Softmax(np.zeros(2)), 0)
-    assert not branch.supports(graph)

@@ -1,0 +1,90 @@
+"""Softmax, normalisation and attention, spelled out in the operations that become units."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_verify import ir
+from onnx_verify.arrays import Array
+from onnx_verify.ir.functions import EXP, RECIPROCAL, SQUARE, power
+
+
+def pruned(graph: ir.Graph) -> ir.Graph:
+    """Without the nodes that the output does not depend on."""
+    needed = {0, graph.output}
+    for value in range(graph.output, 0, -1):
+        if value in needed:
+            needed.update(graph.nodes[value - 1].inputs)
+    renamed = {old: new for new, old in enumerate(sorted(needed))}
+    nodes = (graph.nodes[value - 1] for value in renamed if value)
+    return ir.Graph(
+        graph.input_shape,
+        [replace(node, inputs=tuple(renamed[used] for used in node.inputs)) for node in nodes],
+    )
+
+
+def spelled_out(graph: ir.Graph) -> ir.Graph:
+    """The same function, from linear operations, elementwise functions, maxima and products."""
+    plain, renamed = ir.Graph(graph.input_shape), {0: 0}
+    for value, node in enumerate(graph.nodes, 1):
+        operation, inputs = node.operation, [renamed[used] for used in node.inputs]
+        if isinstance(operation, ir.Softmax):
+            renamed[value] = _softmax(plain, inputs[0], operation.bias)
+        elif isinstance(operation, ir.Normalise):
+            renamed[value] = _normalise(plain, inputs[0], operation.epsilon)
+        elif isinstance(operation, ir.Attention):
+            weights = _softmax(plain, plain.add(ir.Product(), *inputs[:2]), operation.bias)
+            values = plain.add(ir.Rearrange(_places(plain, inputs[2]).mT), inputs[2])
+            renamed[value] = plain.add(ir.Product(), weights, values)
+        else:
+            renamed[value] = plain.add(operation, *inputs)
+    return plain
+
+
+def spelled_units(graph: ir.Graph) -> int:
+    """About how many units `spelled_out` adds."""
+    count = 0
+    for node in graph.nodes:
+        size = math.prod(node.shape)
+        if isinstance(node.operation, ir.Softmax):
+            count += size * node.shape[-1]
+        elif isinstance(node.operation, ir.Normalise):
+            count += 3 * size
+        elif isinstance(node.operation, ir.Attention):
+            count += 4 * size * graph.shape(node.inputs[1])[-2]
+    return count
+
+
+def _places(graph: ir.Graph, value: int) -> Array:
+    shape = graph.shape(value)
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def _softmax(graph: ir.Graph, scores: int, bias: Array) -> int:
+    """Weight `i` is `1 / (1 + Σ exp(s_j - s_i))` over the other `j`, or zero if it is masked."""
+    places = _places(graph, scores)
+    bias = np.broadcast_to(ir.Softmax(bias).relative_bias, places.shape)
+    seen = np.isfinite(bias)
+    pairs = seen[..., None] & seen[..., None, :] & ~np.eye(places.shape[-1], dtype=bool)
+    own, other = (
+        graph.add(ir.Rearrange(np.where(pairs, index, -1)), scores)
+        for index in (places[..., None], places[..., None, :])
+    )
+    lead = graph.add(ir.Add(), other, graph.add(ir.Scale(np.array(-1.0)), own))
+    bias = np.where(seen, bias, 0)
+    lead = graph.add(ir.Shift((bias[..., None, :] - bias[..., None]) * pairs), lead)
+    terms = graph.add(ir.Scale(pairs.astype(float)), graph.add(ir.Elementwise(EXP), lead))
+    total = graph.add(ir.Shift(np.array(1.0)), graph.add(ir.Sum(), terms))
+    weights = graph.add(ir.Elementwise(RECIPROCAL), total)
+    return graph.add(ir.Rearrange(np.where(seen, places, -1)), weights)
+
+
+def _normalise(graph: ir.Graph, vector: int, epsilon: float) -> int:
+    places = _places(graph, vector)
+    total = graph.add(ir.Sum(), graph.add(ir.Elementwise(SQUARE), vector))
+    mean = graph.add(ir.Scale(np.array(1 / places.shape[-1])), total)
+    factor = graph.add(ir.Elementwise(power(-0.5)), graph.add(ir.Shift(np.array(epsilon)), mean))
+    entries = graph.add(ir.Rearrange(places[..., None]), vector)
+    factors = graph.add(ir.Rearrange(_places(graph, factor)[..., None]), factor)
+    return graph.add(ir.Rearrange(places), graph.add(ir.Product(), entries, factors))
