@@ -135,7 +135,7 @@ def _search(setting: Setting, options: Options, progress: Progress | None) -> Ra
     # The best radius so far still needs its cross-check, which costs some dozens of evaluations.
     start = time.monotonic()
     graph.evaluate(centre[None])
-    reserve = min(0.2 + 60 * (time.monotonic() - start), 0.2 * options.seconds_left())
+    reserve = min(0.3 + 60 * (time.monotonic() - start), 0.2 * options.seconds_left())
     options = options.within(options.seconds_left() - reserve) if reserve > 0 else options
     return search_radius(
         graph, setting.neighbourhood, subject.condition, subject.confirm, options, report

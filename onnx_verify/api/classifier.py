@@ -13,7 +13,6 @@ from onnx_verify.spec.text import Tokenizer
 
 StrPath = str | os.PathLike[str]
 _PACKAGE = Path(__file__).resolve().parents[1]
-_ZOO_FOLDERS = (_PACKAGE / "zoo", _PACKAGE.parent / "zoo")  # in a wheel, in a checkout
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +52,8 @@ def load(model: StrPath | Classifier, tokenizer: StrPath | None = None) -> Class
 
 
 def _in_zoo(name: str) -> Path:
-    folders = {
-        file.parent.name: file.parent for zoo in _ZOO_FOLDERS[::-1] for file in zoo.glob("*/*.onnx")
-    }
+    zoo = _PACKAGE / "zoo" if (_PACKAGE / "zoo").is_dir() else _PACKAGE.parent / "zoo"  # a checkout
+    folders = {file.parent.name: file.parent for file in zoo.glob("*/*.onnx")}
     if name not in folders:
         raise InputError(f"the zoo has no model {name!r}; it has {', '.join(sorted(folders))}")
     return folders[name]

@@ -1,7 +1,7 @@
 """The verb `synonyms`: does every sentence made by swapping words keep the class?"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from onnx_verify.api.subject import Subject
 from onnx_verify.errors import InputError
 from onnx_verify.graph import Lookup
 from onnx_verify.options import Options
+from onnx_verify.solve import Outcome
 from onnx_verify.solve.result import SynonymResult
 from onnx_verify.solve.synonym_frames import SentenceModel
 from onnx_verify.solve.synonym_search import Runner
@@ -94,7 +95,7 @@ def synonyms(
             region=_describe(words, swaps),
             positions=tuple(start + at for s in words.slots for at in range(s.start, s.stop)),
             left_out=words.left_out,
-            notes=tuple(f"not covered: {line}" for line in words.left_out),
+            notes=tuple(_notes(outcome, sentences)),
             **subject.facts(None),
         )
         if outcome.point is None:
@@ -147,6 +148,13 @@ def _check_fit(sentences: SentenceModel, max_swaps: int, lookup: Lookup | None) 
         sentences.run([int(own.argmax()) * (at in growing) for at, own in enumerate(lengths)])
     except InputError as error:
         raise InputError(f"with its longest synonyms, {error}") from None
+
+
+def _notes(outcome: Outcome, sentences: SentenceModel) -> Iterator[str]:
+    yield from (f"not covered: {line}" for line in sentences.words.left_out)
+    rounding = 2 * sentences.rounding  # a margin is the difference of two scores
+    if outcome.verdict == "verified" and (outcome.margin or 0) <= rounding:
+        yield f"the margin is within onnxruntime's rounding, which moves it by up to {rounding:.2g}"
 
 
 def _describe(words: Substitutions, max_swaps: int) -> str:

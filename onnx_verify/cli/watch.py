@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 WORKER = "onnx-verify query"
-_GRACE = 0.6  # seconds for a query to notice the deadline itself and hand in what it has
+_GRACE = 0.4  # seconds for a query to notice the deadline itself and hand in what it has
 _QUIET = 1.0  # quicker work shows no bar
 _TICK = 0.1
 

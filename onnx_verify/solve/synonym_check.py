@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx_verify.crosscheck import check_centre
 from onnx_verify.errors import SoundnessAlarm
 from onnx_verify.options import Options
 from onnx_verify.solve.synonym_frames import Frame, SentenceModel
@@ -36,7 +35,7 @@ def check_picks(
         for rows, vectors, at in zip(frame.rows, frame.vectors, place, strict=True):
             point.reshape(-1, point.shape[-1])[rows.start : rows.stop] = vectors[at]
         network = replace(frame.network, centre=point, feed=sentences.feed(pick))
-        check_centre(sentences.model, network, options)
+        sentences.compare(network)
         margins = condition.margins(point.ravel(), network.graph.evaluate(point[None])[0])
         (bounds,) = picks.bounds(np.array([pick], np.intp))
         for margin in np.flatnonzero(margins < bounds):

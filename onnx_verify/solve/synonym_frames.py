@@ -41,12 +41,17 @@ class Frame:
 
 
 class SentenceModel:
-    """Holds one network for each length, each compared with onnxruntime when it is made."""
+    """Holds one network for each length, each compared with onnxruntime when it is made.
+
+    Attributes:
+        rounding: The most that a score in onnxruntime has been seen to differ from the graph's.
+    """
 
     def __init__(
         self, model: Model, inputs: TextInputs, words: Substitutions, options: Options
     ) -> None:
         self.model, self.words, self._inputs, self._options = model, words, inputs, options
+        self.rounding = 0.0
         self._by_length: dict[int, tuple[Network, Reference]] = {}
 
     def feed(self, pick: Sequence[int]) -> dict[str, Array]:
@@ -58,10 +63,14 @@ class SentenceModel:
         feed = self._inputs.single(ids)
         return self._specialised(len(ids), feed)[1].run_feed(feed)
 
+    def compare(self, network: Network) -> None:
+        """Raises `SoundnessAlarm` unless the graph on its centre and the file on its ids agree."""
+        self.rounding = max(self.rounding, check_centre(self.model, network, self._options))
+
     def _specialised(self, length: int, feed: dict[str, Array]) -> tuple[Network, Reference]:
         if length not in self._by_length:
             network = specialise(self.model, feed)
-            check_centre(self.model, network, self._options)
+            self.compare(network)
             threads = self._options.threads or 1
             self._by_length[length] = network, Reference(self.model, network, threads=threads)
         return self._by_length[length]

@@ -25,6 +25,7 @@ from onnx_verify.solve.union import is_one_pass
 _FEW = 200  # sentences that are run without a search first
 _FIRST_PASS = 2000  # what a pass is taken to cost, in sentences, until one has been timed
 _PASSES_TO_CLOSE = 3  # what splitting a part is taken to cost
+_IMPATIENCE = 4  # parts of up to this many times what passes have wasted are simply run
 # Sentences whose bound is below this share of the lowest margin seen stay open, so that a part
 # which is only partly closed by its bound still has a positive margin to report.
 _FLOOR = 0.01
@@ -77,6 +78,7 @@ class _Attempt:
         self.scores: list[Interval] = []
         self.flip: Array | None = None
         self.pass_cost: float = _FIRST_PASS
+        self.wasted = 0.0  # what passes have cost beyond the sentences that they closed
         self.steps: dict[str, None] = {}
         self.reason = "the bounds are too wide, and the search found no sentence of another class"
 
@@ -126,7 +128,7 @@ class _Attempt:
         return []
 
     def _is_cheaper_to_run(self, picks: Picks, passes: int) -> bool:
-        most = max(1.0, passes * self.pass_cost)
+        most = max(1.0, passes * self.pass_cost, _IMPATIENCE * self.wasted)
         return self.complete and picks.open_count(most) <= most
 
     def _enumerate(self, picks: Picks) -> None:
@@ -160,10 +162,15 @@ class _Attempt:
     def _pass(self, picks: Picks, frame: Frame, boxed: bool) -> tuple[Picks, Interval]:
         self.steps["box" if boxed else "hull"] = None
         start, condition = time.monotonic(), self.runner.condition
-        picks, scores = bound_picks(frame, frame.region(boxed), picks, condition, self.options)
-        check_picks(self.sentences, frame, picks, condition, self.options)
+        bounded, scores = bound_picks(frame, frame.region(boxed), picks, condition, self.options)
+        check_picks(self.sentences, frame, bounded, condition, self.options)
         self.pass_cost = (time.monotonic() - start) / self.runner.seconds_each()
-        return picks, scores
+        if self.complete:
+            most = 2 * _IMPATIENCE * (self.wasted + self.pass_cost)
+            before, after = picks.open_count(most), bounded.open_count(most)
+            closed = before - after if after <= most else 0
+            self.wasted = max(0.0, self.wasted + self.pass_cost - closed)
+        return bounded, scores
 
     def _refine(self, frame: Frame) -> bool:
         self.steps["refinement"] = None

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from onnx_verify.spec.tensors import read_arrays
 
 _TEXT_KEYS = ("text", "sentence")
 _FILE_KEYS = ("input", "image")
+_PLAIN_SENTENCE = {"attention_mask": 1, "token_type_ids": 0}
 _LABEL_ARRAYS = ("labels", "label", "y")
 
 
@@ -95,12 +97,10 @@ def _table_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _typed(column: str, cell: str) -> Any:
-    if column in ("position", "positions", "input_ids") and cell:
+    if column in ("position", "positions", "input_ids", *_PLAIN_SENTENCE) and cell:
         return [_typed("id", part) for part in cell.strip("[]").replace(",", " ").split()]
-    whole = cell.removesuffix(".0")
-    return (
-        int(whole) if column in ("id", "label") and whole.isdecimal() and len(cell) < 20 else cell
-    )
+    whole = re.fullmatch(r"(\d{1,18})(?:\.0*)?(?:[eE]\+?0+)?", cell, re.ASCII)
+    return int(whole[1]) if whole and column in ("id", "label") else cell
 
 
 def _case(row: dict[str, Any], index: int, where: str, folder: Path) -> Case:
@@ -110,7 +110,7 @@ def _case(row: dict[str, Any], index: int, where: str, folder: Path) -> Case:
         if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
             value = int(value)
         if value is not None and not isinstance(value, kinds):
-            raise InputError(f"{where}: {key} cannot be {str(value)[:40]}")
+            raise InputError(f"{where}: {key} cannot be {repr(value)[:40]}")
         return value
 
     def indices(key: str, values: Any) -> tuple[int, ...]:
@@ -119,22 +119,35 @@ def _case(row: dict[str, Any], index: int, where: str, folder: Path) -> Case:
             raise InputError(f"{where}: {key} must be whole numbers from 0")
         return tuple(values)
 
-    ids, text, file = first(("input_ids",), list), first(_TEXT_KEYS, str), first(_FILE_KEYS, str)
-    if not ids and text is None and file is None:
+    ids, text = first(("input_ids",), list), first(_TEXT_KEYS, str)
+    given = first(_FILE_KEYS, str, list)
+    given = folder / given if isinstance(given, str) else given and _array(given, where)
+    beside = {key: _array(row[key], where) for key in _PLAIN_SENTENCE if row.get(key) is not None}
+    if ids and any((array != _PLAIN_SENTENCE[key]).any() for key, array in beside.items()):
+        # Padding or a second segment cannot be made again from the ids alone.
+        given, ids, text = beside | {"input_ids": _array(ids, where)}, None, None
+    if not ids and text is None and not isinstance(given, Path | np.ndarray | dict):
         raise InputError(f"{where} has no text, input_ids or input")
     positions, lists = first(("positions", "position"), list, int), first(("synonym_ids",), list)
     if lists is not None and len(lists) != len(ids or ()):
-        raise InputError(f"{where}: synonym_ids must have one list for each of input_ids")
+        raise InputError(f"{where}: synonym_ids must have one list for each unpadded token id")
     name = first(("id",), int, str)
     return Case(
         id=index if name is None else name,
         input_ids=indices("input_ids", ids) if ids else None,
         text=text,
-        input=None if file is None else folder / file,
+        input=given,
         label=first(("label",), int, str),
         positions=None if positions is None else indices("positions", positions),
         synonym_ids=None if lists is None else tuple(indices("synonym_ids", i) for i in lists),
     )
+
+
+def _array(values: Any, where: str) -> Array:
+    try:
+        return np.array(values, np.float64)
+    except (ValueError, TypeError, OverflowError):
+        raise InputError(f"{where}: {str(values)[:40]} is not an array of numbers") from None
 
 
 def _array_cases(path: Path) -> list[Case]:

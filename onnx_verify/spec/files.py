@@ -47,8 +47,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """The parser would keep the last of two equal keys, and lose the other in silence."""
     entries: dict[str, Any] = {}
     for key, value in pairs:
-        if entries.setdefault(key, value) != value:
+        if key in entries and entries[key] != value:
             raise ValueError(f"the key {key!r} stands twice")
+        entries[key] = value
     return entries
 
 

@@ -14,7 +14,7 @@ from onnx_verify.spec.files import read_text
 from onnx_verify.spec.tensors import Port
 
 MAX_CHARACTERS = 1 << 20
-_MASKS = ("attention_mask", "input_mask", "mask")
+_MASKS = ("attention_mask", "input_mask")  # a bare "mask" as often marks the padding
 _SEGMENTS = ("token_type_ids", "segment_ids")
 _POSITIONS = ("position_ids",)
 
@@ -153,4 +153,5 @@ class TextInputs:
 def unpadded(feed: dict[str, Array]) -> Array | None:
     """Which tokens of a feed are not padding, if it has a mask of zeros and ones."""
     masks = [feed[name] for name in _MASKS if name in feed and np.squeeze(feed[name]).ndim <= 1]
-    return masks[0].ravel() != 0 if masks and np.isin(masks[0], (0, 1)).all() else None
+    usable = masks and np.isin(masks[0], (0, 1)).all() and masks[0].any()
+    return masks[0].ravel() != 0 if usable else None

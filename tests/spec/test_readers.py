@@ -137,3 +137,17 @@ def test_an_array_of_images_with_labels(tmp_path):
     assert [case.label for case in cases] == [7, 2]
     fitted = fit_inputs(cases[1].input, [port(1, 4, 5, 3)])["x"]
     np.testing.assert_allclose(fitted.array[0] * 255, images[1], atol=1e-4)
+
+
+def test_a_case_keeps_its_padding_and_may_hold_its_array(tmp_path):
+    path = tmp_path / "cases.jsonl"
+    path.write_text(
+        '{"input_ids": [2, 3], "attention_mask": [1, 1]}\n'
+        '{"input_ids": [2, 3, 0], "attention_mask": [1, 1, 0], "text": "a"}\n'
+        '{"input": [[0.5, 1]]}\n'
+    )
+    plain, padded, inline = read_cases(path)
+    assert plain.input_ids == (2, 3)
+    assert padded.input_ids is padded.text is None
+    assert padded.input["attention_mask"].tolist() == [1, 1, 0]
+    assert inline.input.tolist() == [[0.5, 1]]
