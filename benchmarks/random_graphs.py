@@ -4,6 +4,7 @@
 
 Every graph gets one of the three norms and all five methods. Every tenth also gets the refined
 bound, and another tenth gets the refined bound and a whole verdict on a grid over two inputs.
+Four in ten also get the rules that `factored` keeps for wide layers.
 A run that was cut short goes on where it stopped. The exit status is 1 if anything failed.
 """
 
@@ -34,6 +35,12 @@ def hold(recipe, radius, norm, turn, folder):
     points = trials.hard_points(network, region)
     bounded = trials.hold_enclosures(model, network, region, points)
     counts = Counter({f"bounded by {method}": count for method, count in bounded.items()})
+    if turn % 3 == 0:
+        with trials.as_if_wide():
+            trials.hold_enclosures(model, network, region, points, ["factored"])
+            if turn == 9:
+                trials.hold_refinement(network.graph, region, points)
+        counts.update(["also by the rules for wide layers"])
     if turn == 1:
         region = trials.ball(network, radius, norm, free=2)
         points, options = trials.grid(region, 41), replace(trials.OPTIONS, timeout=0.05)

@@ -162,6 +162,12 @@ def hinge(b, x, operator):
     return b.Add(x, b.linear(getattr(b, operator)(b.linear(x), *limits[operator]), gain=1))
 
 
+@layer("Relu", "Gelu", "Tanh")
+def feed_forward(b, x, operator):
+    hidden = getattr(b, operator)(b.linear(x, width=24))
+    return b.Add(x, b.MatMul(hidden, b.weights(24, b.width, gain=0.2)))
+
+
 @layer("Log", "Sqrt", "Reciprocal", "Pow")
 def on_positives(b, x, operator):
     x = getattr(b, b.choose("Exp", "Softplus", "Sigmoid", "Softmax"))(b.linear(x))

@@ -2,8 +2,10 @@
 
 import itertools
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import get_args
+from unittest.mock import patch
 
 import numpy as np
 from hypothesis import strategies as st
@@ -13,12 +15,13 @@ from onnx_verify.crosscheck.agreement import Agreement
 from onnx_verify.crosscheck.enclosures import Enclosures, with_output_sums
 from onnx_verify.crosscheck.points import probing_points
 from onnx_verify.crosscheck.rounding import float64_noise
-from onnx_verify.enclose import propagate
+from onnx_verify.enclose import factored, propagate
 from onnx_verify.enclose.rounding import allowance
 from onnx_verify.errors import NoBound
 from onnx_verify.graph import load_model, specialise
 from onnx_verify.options import Method, Options
 from onnx_verify.refine import Refiner
+from onnx_verify.sets import Workers
 from onnx_verify.solve import Query, decide
 from onnx_verify.spec.conditions import Condition, Formula
 from onnx_verify.spec.regions import Neighbourhood
@@ -28,6 +31,16 @@ NORMS = ("inf", "2", "1")
 OPTIONS = Options(threads=1, memory=2**30)
 # Half of the radii lie where the nonlinear terms matter but have not yet swamped the bounds.
 RADII = st.one_of(st.integers(-20, 5), st.integers(-90, 30)).map(lambda tenths: 10 ** (tenths / 10))
+
+
+@contextmanager
+def as_if_wide():
+    """Makes `factored` merge and box symbols in a tiny model, as it does in a wide one."""
+    with (
+        patch.multiple(Workers, quick_entries=20, tensor_entries=300),
+        patch.multiple(factored, _WIDE_ROW=2, _FEWEST_KEPT=2),
+    ):
+        yield
 
 
 def load(recipe, folder):
