@@ -13,7 +13,7 @@ from onnx_verify.enclose.maps import LeftProduct
 from onnx_verify.options import Options
 from onnx_verify.sets import Interval, PolyZonotope, Symbols
 from onnx_verify.sets.symbols import LinearMap, Source
-from onnx_verify.spec.regions import Ball, Hull, Region
+from onnx_verify.spec.regions import Ball, Hull, Region, Slice
 
 
 def linear_terms(a: PolyZonotope, b: PolyZonotope) -> list[tuple[LinearMap | None, PolyZonotope]]:
@@ -39,6 +39,8 @@ class AffineDomain(Domain[PolyZonotope]):
         if isinstance(region, Ball):
             kind = "l1" if region.norm == "1" else "l2"
             x = PolyZonotope.box(self.table, self._origin, region.scale, kind)  # type: ignore[arg-type]
+        elif isinstance(region, Slice):
+            x = PolyZonotope.sliced(self.table, self._origin, region.scale, region.slab)
         elif isinstance(region, Hull):
             x = PolyZonotope.row_balls(self.table, self._origin, _corners(region), "simplex")
         else:
@@ -55,7 +57,7 @@ class AffineDomain(Domain[PolyZonotope]):
     def known_symbols(self, points: Array) -> dict[Source, Array]:
         """The values that a batch of inputs gives to symbols, `[points, symbols]` by source."""
         source = self.input_source
-        if source.kind == "simplex":  # a point of a hull has many sets of weights
+        if source.kind == "simplex" or source.slab:  # there, many symbols give one point
             return {}
         offsets = (points - self._origin).reshape(len(points), -1)
         return {source: offsets[:, source.entries] / source.radius}

@@ -14,6 +14,7 @@ from onnx_verify.sets import PolyZonotope
 from onnx_verify.sets.reduction import merge_light_symbols
 
 _FEWEST_KEPT = 64
+_FEW_PER_ENTRY = 6
 _WIDE_ROW = 512
 
 
@@ -54,7 +55,7 @@ class FactoredDomain(AffineDomain):
         inputs = sum(len(part.present) for part in x.split([self.input_source])[0])
         spared = inputs * self._largest_later() <= self.workers.tensor_entries
         most = max(_FEWEST_KEPT, self._symbol_room() - inputs * spared)
-        if x.symbol_count - inputs * spared <= most + 1.5 * x.centre.size:
+        if x.symbol_count - inputs * spared <= min(most, _FEW_PER_ENTRY * x.centre.size):
             return x
         return merge_light_symbols(x, most, self.input_source if spared else None)
 

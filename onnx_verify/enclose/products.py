@@ -8,9 +8,7 @@ from onnx_verify.sets import Ellipsoid, Interval, PolyZonotope
 from onnx_verify.sets.symbols import Bilinear
 
 LONGEST_ROW = 96  # past this, an ellipsoid for each row costs more than it gains
-_ROUND_ENOUGH = (
-    0.45  # measured: above this, the box is the tighter along the directions that matter
-)
+_ROUND_ENOUGH = 0.45  # above this ratio of sizes, the box gave the better margins
 
 
 def is_quick_to_mix(x: PolyZonotope) -> bool:
@@ -39,11 +37,11 @@ def enclose_products(a: PolyZonotope, b: PolyZonotope, negligible: float = 0.0) 
 def enclose_weighted_sum(p: PolyZonotope, v: PolyZonotope) -> PolyZonotope:
     """Encloses `Σ_j δp[h, i, j] δv[h, j, :]`, for each row in a box or an ellipsoid.
 
-    For one key, let the weights of all heads lie in the ellipsoid `P` and their values in `V`. Along
-    a direction `w`, the term is a bilinear form on two balls, whose norm is at most its Frobenius
-    norm `sqrt(Σ_hg P_hg w_hᵀ V_hg w_g)`. That is an ellipsoid, in which the heads add like
-    independent errors; the keys then add as a Minkowski sum. Along a typical direction an ellipsoid
-    reaches `sqrt(trace)` where a box reaches about the sum of its radii.
+    For one key, let the weights of all heads lie in the ellipsoid `P` and their values in `V`.
+    Along a direction `w`, the term is a bilinear form on two balls, whose norm is at most its
+    Frobenius norm `sqrt(Σ_hg P_hg w_hᵀ V_hg w_g)`. That is an ellipsoid, in which the heads add in
+    quadrature; the keys then add as a Minkowski sum. Along a typical direction an ellipsoid reaches
+    `sqrt(trace)` where a box reaches about the sum of its radii.
     """
     turned = v.turned(ir.Rearrange.transposing(v.shape, (0, 2, 1)))
     radius = _largest_products(p, turned) if is_quick_to_mix(v) else p.radius() @ v.radius()

@@ -63,7 +63,7 @@ def _same_places(a: Part, b: Part) -> bool:
 def enclose_wide(function: ir.Function, x: PolyZonotope) -> tuple[PolyZonotope, RoundError | None]:
     """Encloses `f(x)` as `enclose_elementwise` does, and gives ellipsoids round the errors.
 
-    Write `f(c + δ) = f(c) + slope δ + κ δ² + e`, where the secants from `c` give `|e_i| ≤ k_i |δ_i|`.
+    Write `f(c + δ) = f(c) + slope δ + κ δ² + e`. The secants from `c` give `|e_i| ≤ k_i |δ_i|`.
 
     - For any positive scales `τ`, `‖τ e/k‖ ≤ max ‖τ δ‖`: one short vector drives every `e_i`.
     - If `δ = R z` lies in the ellipsoid `S`, then `δ_i² = ⟨R_i R_iᵀ, z zᵀ⟩` with `‖z zᵀ‖_F ≤ 1`, so

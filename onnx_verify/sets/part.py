@@ -79,7 +79,9 @@ class Part:
 
     def extent(self, workers: Workers) -> Array:
         """`[2, *shape]`: how far each entry can fall and rise, by the dual norm of each block."""
-        kind, span = self.source.kind, self.span
+        kind, span, slab = self.source.kind, self.span, self.source.slab
+        if slab and len(self.values) == self.source.count:
+            return slab.extent(self.values.reshape(len(self.values), -1)).reshape(2, *self.shape)
 
         def term(piece: slice) -> Array:
             values = self.values[piece]

@@ -15,6 +15,7 @@ from onnx_verify.sets.ellipsoid import Ellipsoid
 from onnx_verify.sets.interval import ROUNDING_PAD, Interval
 from onnx_verify.sets.length import RowGenerators
 from onnx_verify.sets.part import Part, combine
+from onnx_verify.sets.slab import Slab
 from onnx_verify.sets.symbols import (
     Combination,
     Definition,
@@ -42,6 +43,23 @@ class RowFactors:
 
     def transpose(self, y: Array, shape: Shape) -> Array:
         return np.moveaxis(np.moveaxis(y, 0, -2) @ self.factors, -2, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Generators:
+    """Maps a vector of symbols to a tensor: `values` is `[symbols, *shape]`."""
+
+    values: Array
+    reach: ClassVar[Literal["all"]] = "all"
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return self.values.shape[1:]
+
+    def apply(self, x: Array) -> Array:
+        return np.tensordot(x, self.values, 1)
+
+    def transpose(self, y: Array, shape: Shape) -> Array:
+        return np.asarray(y.reshape(len(y), -1) @ self.values.reshape(len(self.values), -1).T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +111,17 @@ class PolyZonotope:
         values[:] = np.moveaxis(factors, -1, 0)
         parts = (Part(source, values, symbols, owner),) if len(symbols) else ()
         return cls(table, centre, parts, step)
+
+    @classmethod
+    def sliced(cls, table: Symbols, origin: Array, scale: Array, slab: Slab) -> "PolyZonotope":
+        """Fresh symbols: the entries with a `scale` move through the slab, from its origin."""
+        moving, count = scale > 0, slab.cover.shape[1]
+        source = Source((count,), np.arange(count), np.ones(count), "l2", count // 2, slab)
+        values = table.workers.zeros((count, *origin.shape))
+        values[:, moving] = slab.cover.T * scale[moving]
+        step = Combination(origin.shape, ((Generators(values), source),))
+        table.tape += [source, step]
+        return cls(table, origin, (Part(source, values, np.arange(count)[None]),), step)
 
     @classmethod
     def combination(

@@ -8,14 +8,14 @@ from onnx_verify.sets.ellipsoid import Ellipsoid
 from onnx_verify.sets.poly_zonotope import PolyZonotope
 from onnx_verify.sets.symbols import Source
 
-_NEGLIGIBLE_MASS = 0.01
+_NEGLIGIBLE_MASS = 0.03
 
 
 def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> PolyZonotope:
-    """A superset that keeps the symbols of `spared` and at most `most` others, the heaviest.
+    """A superset that keeps the symbols of `spared` and about `most` others at most.
 
-    In each row, what the rest can add lies in an ellipsoid, which fresh symbols cover. Those that
-    stay keep their meaning, and the tape is untouched, so refinement loses nothing.
+    The heaviest stay, and keep their meaning. In each row, what the rest can add lies in an
+    ellipsoid, which fresh symbols cover. The tape is untouched, so refinement loses nothing.
     """
     workers = x.table.workers
     kept, candidates = x.split([spared] if spared else [])
@@ -28,6 +28,9 @@ def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> Po
     left = np.cumsum(mass[order][::-1])[::-1]
     stays = np.zeros(len(mass), bool)
     stays[order] = (np.cumsum(costs[order]) <= most) & (left > _NEGLIGIBLE_MASS * left[0])
+
+    if costs[~stays & (mass > 0)].sum() < max(1.5 * x.centre.size, x.symbol_count / 4):
+        return x  # The fresh symbols would cost about as much as those that they replace.
 
     parts, merged = list(kept), x.ellipsoid_of([])
     ends = np.cumsum([len(m) for m in masses])[:-1]

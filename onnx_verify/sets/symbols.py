@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from onnx_verify.arrays import Array, Shape
+from onnx_verify.sets.slab import Slab
 from onnx_verify.sets.workers import Workers
 
 Kind = Literal["box", "l2", "l1", "simplex"]
@@ -34,7 +35,8 @@ class Source:
     """Symbols that were made together. Their deviation is `radius * symbol` at the flat `entries`.
 
     A `box` symbol lies in [-1, 1]. Otherwise each run of `block` symbols lies in the unit ℓ2 or
-    ℓ1 ball, or in the simplex: the part of the ℓ1 ball with no negative coordinate.
+    ℓ1 ball, or in the simplex: the part of the ℓ1 ball with no negative coordinate. Balls that
+    cover a `slab` keep it, for exact ranges.
     """
 
     shape: Shape
@@ -42,6 +44,7 @@ class Source:
     radius: Array
     kind: Kind = "box"
     block: int = 1
+    slab: Slab | None = None
 
     @property
     def count(self) -> int:

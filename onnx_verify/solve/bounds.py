@@ -8,13 +8,17 @@ import numpy as np
 from onnx_verify import ir
 from onnx_verify.arrays import Array
 from onnx_verify.enclose import Domain, propagate
+from onnx_verify.enclose.affine import AffineDomain
 from onnx_verify.enclose.rounding import allowance, cancellation_allowance
 from onnx_verify.options import Options
 from onnx_verify.refine import Candidate, Refiner
 from onnx_verify.sets import Interval
+from onnx_verify.solve.cuts import Cutter
 from onnx_verify.solve.query import margin_graph
 from onnx_verify.spec.conditions import Condition
 from onnx_verify.spec.regions import Region
+
+_CUT_LEVEL = 1e-4  # the margin that cuts prove, as a share of the one at the middle
 
 
 class MarginBounds:
@@ -44,14 +48,27 @@ class MarginBounds:
             proved = bounds.low - self._allowance
         self.proved = np.where(np.isfinite(proved), proved, -np.inf)
         self.formula = condition.formula
+        self._at_middle = extended.evaluate(region.middle()[None])[0]
         refinable = options.method == "factored" and options.effort != "forward"
         self._refiner = Refiner(margins) if refinable else None
+        self._cutter = None
+        if refinable and isinstance(domain, AffineDomain):
+            with np.errstate(all="ignore"):
+                self._cutter = Cutter.of(extended, region, margins, domain.input_source)
         self._candidates: dict[int, Candidate] = {}
 
     @property
     def safety(self) -> float:
         """Positive if the property is proved."""
         return float(self.formula.safety(self.proved))
+
+    @property
+    def can_cut(self) -> bool:
+        return self._cutter is not None
+
+    @property
+    def passes(self) -> int:
+        return 1 + (self._cutter.passes if self._cutter else 0)
 
     @property
     def estimates(self) -> Array:
@@ -61,11 +78,11 @@ class MarginBounds:
             estimates[atom] = max(estimates[atom], candidate.estimate - self._allowance[atom])
         return estimates
 
-    def _open_atoms(self) -> Iterator[int]:
+    def _open_atoms(self, estimated: bool = True) -> Iterator[int]:
         """The lowest first, for as long as a proof is needed and possible. Each comes once."""
         tried = np.zeros(len(self.proved), bool)
         while True:
-            refuted = self.estimates > 0
+            refuted = (self.estimates if estimated else self.proved) > 0
             left = [atom for atom in self.formula.open_atoms(refuted) if not tried[atom]]
             if not left:
                 return
@@ -95,8 +112,24 @@ class MarginBounds:
             if np.isfinite(goal := self._allowance[atom]):
                 self._candidates[atom] = self._refiner.by_parabolas(atom, goal, quick)
             hopeless[atom] = self.estimates[atom] <= 0
-            if self.formula.safety(np.where(hopeless, -1.0, 1.0)) < 0:
+            if self._is_lost(hopeless):
                 return
+
+    def _is_lost(self, hopeless: Array) -> bool:
+        return bool(self.formula.safety(np.where(hopeless, -1.0, 1.0)) < 0)
+
+    def tighten_by_cuts(self, most_passes: int) -> None:
+        """Gives each open margin `most_passes`, until one that every proof needs stays open."""
+        hopeless = ~(self._at_middle > 0) | ~np.isfinite(self._allowance)
+        for atom in self._open_atoms(estimated=False):
+            if self._cutter is None or self._is_lost(hopeless):
+                return
+            if not hopeless[atom]:
+                goal = self._allowance[atom]
+                level = 2 * goal + _CUT_LEVEL * self._at_middle[atom]
+                bound = self._cutter.bound(atom, level, most_passes) - goal
+                self.proved[atom] = max(self.proved[atom], bound)
+                hopeless[atom] = self.proved[atom] <= 0
 
     def certify(self) -> None:
         """Turns the estimates into proved bounds, if together they promise a proof."""

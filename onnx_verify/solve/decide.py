@@ -1,4 +1,4 @@
-"""The strategy for one query: attack, propagate, refine, branch; the cheapest first."""
+"""The strategy for one query: attack, propagate, refine, cut, branch; the cheapest first."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from onnx_verify.spec.regions import Ball, Box, Region, Searchable
 
 # Symbols times neurons, up to which a forward pass is quick enough to come before branching.
 _CHEAP_PASS = 2e7
+_CUT_PASSES = (16, 48)  # for each margin, without and with branching
 
 Progress = Callable[[str], None]
 
@@ -64,6 +65,7 @@ class _Attempt:
         if self.bounds and not one_pass:
             self._refine(self.bounds)
         self._attack(1)
+        self._cut(_CUT_PASSES[branches])
         if branches and not first:
             self._branch()
         if not one_pass:
@@ -103,6 +105,11 @@ class _Attempt:
             self._begin("parabolas")
             bounds.estimate_by_parabolas()
             bounds.certify()
+
+    def _cut(self, most_passes: int) -> None:
+        if self.is_open and self.bounds and self.bounds.can_cut:
+            self._begin("cuts")
+            self.bounds.tighten_by_cuts(most_passes)
 
     def _branch(self) -> None:
         region = self.query.region

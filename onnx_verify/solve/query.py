@@ -36,7 +36,7 @@ class Outcome:
         margin: The lowest proved bound, less the rounding allowance. Positive is a proof.
         lower, upper: Bounds on the graph's output, if any were computed.
         point: The confirmed counterexample.
-        stage: The last step taken: attack, forward, lines, parabolas or branch.
+        stage: The last step taken: attack, forward, lines, parabolas, cuts or branch.
     """
 
     verdict: Verdict

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnx_verify.attack import smallest_broken_radius
 from onnx_verify.errors import NoBound, OutOfTime
 from onnx_verify.options import Options
 from onnx_verify.solve.bounds import MarginBounds
+from onnx_verify.solve.bracket import Bracket
 from onnx_verify.solve.decide import decide
 from onnx_verify.solve.query import Outcome, Query, margin_graph
 from onnx_verify.spec.conditions import Condition
@@ -21,6 +23,8 @@ from onnx_verify.spec.regions import Neighbourhood, Searchable
 PRECISION = 0.01
 _MOST_PROBES = 30
 _ATTACK_SHARE = 0.2
+_CUT_PASSES = 16
+_CUT_REACH = 3  # cuts are tried up to this many times a radius that holds without them
 
 
 @dataclass(eq=False)
@@ -41,64 +45,6 @@ class Radii:
     propagations: int = 0
     timed_out: bool = False
     reason: str = ""
-
-
-@dataclass(eq=False)
-class Bracket:
-    """Chooses the next radius from the bounds seen so far.
-
-    What a bound loses against the centre's margin grows about like a power of the radius, so the
-    crossing is interpolated between logarithms. A step that would not shrink the bracket enough
-    is replaced by halving.
-    """
-
-    centre_margin: float
-    high: float
-    precision: float = PRECISION
-    low: float = 0.0
-    seen: list[tuple[float, float]] = field(default_factory=list)  # log radius, log relative loss
-    widths: list[float] = field(default_factory=list)
-
-    @property
-    def is_closed(self) -> bool:
-        return self.high <= self.low * (1 + self.precision)
-
-    def record(self, radius: float, bound: float) -> None:
-        self.low, self.high = (radius, self.high) if bound > 0 else (self.low, radius)
-        loss = 1 - bound / self.centre_margin
-        if 0 < loss < math.inf:
-            self.seen.append((math.log(radius), math.log(loss)))
-        self.widths.append(math.log(self.high / self.low) if self.low else math.inf)
-
-    def _crossing(self) -> float:
-        nearest = sorted(self.seen, key=lambda point: abs(point[1]))[:2]
-        if not nearest:
-            return math.nan
-        x, y = nearest[0]
-        power = 1.5
-        if len(nearest) == 2 and nearest[1][0] != x:
-            power = max(1.0, (nearest[1][1] - y) / (nearest[1][0] - x))
-        return math.exp(x - y / power)
-
-    def next_radius(self) -> float:
-        guess, step = self._crossing(), 1 + 0.99 * self.precision
-        if self.low == 0:
-            shrink = 2.0 ** len(self.widths)
-            return (
-                min(
-                    max(guess, self.high / 4 / shrink),
-                    self.high / (1 + shrink * self.precision / 4),
-                )
-                if guess < self.high
-                else self.high / shrink / 1.5
-            )
-        if self.high == math.inf:
-            return max(guess, step * self.low) if self.low < guess < 8 * self.low else 8 * self.low
-        stalled = len(self.widths) > 3 and self.widths[-1] > self.widths[-4] / 2
-        if stalled or not self.low / step < guess < self.high * step:
-            return math.sqrt(self.low * self.high)
-        # Aim just short of the crossing, or at the probe that would close the bracket.
-        return max(self.low * step, min(guess / (1 + self.precision / 3), self.high / step))
 
 
 def search_radius(
@@ -142,6 +88,8 @@ class _Search:
     precision: float
     radii: Radii = field(default_factory=Radii)
     promising: list[tuple[float, MarginBounds]] = field(default_factory=list)
+    can_cut: bool = False
+    failed_cut: float = math.inf
 
     def attack(self) -> None:
         margins, formula = margin_graph(self.graph, self.condition), self.condition.formula
@@ -167,6 +115,11 @@ class _Search:
             if radius > self.radii.proved:
                 bounds.certify()
                 self._accept(radius, bounds, "parabolas")
+        for share in (0.85, 0.5):  # of the way up to where cuts have failed, in logarithms
+            if (1 + 3 * self.precision) * self.radii.proved < self.failed_cut < math.inf:
+                low = self.radii.proved or bracket.low
+                if self._cut(low * (self.failed_cut / low) ** share):
+                    break
         if self.options.effort == "branch" and self.options.method == "factored":
             self._branch()
 
@@ -177,13 +130,32 @@ class _Search:
             start = time.monotonic()
             bracket.record(radius, self._probe(radius))
             slowest = max(slowest, time.monotonic() - start)
-            if bracket.is_closed:
+            if bracket.is_closed or self._reaches_attack(bracket.low):
                 return
             if self.promising and self.options.seconds_left() < 4 * slowest:
                 self.radii.timed_out = True
                 self.radii.reason = "there was no time for another step"
                 return
             radius = bracket.next_radius()
+
+    def _reaches_attack(self, holds: float) -> bool:
+        """Tries once, as soon as a radius `holds` that is near enough, to close the gap by cuts."""
+        top = (self.radii.broken or math.inf) / (1 + 0.99 * self.precision)
+        untried = self.can_cut and self.failed_cut == math.inf
+        return untried and top < _CUT_REACH * holds and self._cut(top)
+
+    def _cut(self, radius: float) -> bool:
+        """Whether cuts prove this radius in half of the time that is left."""
+        options, bounds = self.options.within(self.options.seconds_left() / 2), None
+        with suppress(NoBound, OutOfTime):
+            ball = self.neighbourhood.ball(radius)
+            bounds = MarginBounds(self.graph, ball, self.condition, options)
+            bounds.tighten_by_cuts(_CUT_PASSES)
+            self._accept(radius, bounds, "cuts")
+        self.radii.propagations += bounds.passes if bounds else 1
+        if self.radii.proved < radius:
+            self.failed_cut = radius
+        return self.radii.proved >= radius
 
     def _probe(self, radius: float) -> float:
         self.radii.propagations += 1
@@ -194,6 +166,7 @@ class _Search:
             self.radii.reason = "" if self.radii.proved else str(error)
             return -math.inf
         self._accept(radius, bounds, "forward")
+        self.can_cut = bounds.can_cut
         bounds.estimate_by_parabolas(quick=True)
         estimate = float(self.condition.formula.safety(bounds.estimates))
         if estimate > 0 and radius > self.radii.proved:
@@ -201,7 +174,7 @@ class _Search:
         return estimate
 
     def _accept(self, radius: float, bounds: MarginBounds, stage: str) -> None:
-        if bounds.safety > 0:
+        if bounds.safety > 0 and radius > self.radii.proved:
             self.radii.proved, self.radii.reason = radius, ""
             self.radii.outcome = Outcome("verified", bounds.safety, *bounds.outputs, stage=stage)
         self._report()

@@ -8,6 +8,8 @@ import numpy as np
 
 from onnx_verify.arrays import Array
 from onnx_verify.errors import InputError
+from onnx_verify.sets.interval import Interval
+from onnx_verify.sets.slab import Slab
 
 Norm = Literal["1", "2", "inf"]
 
@@ -158,6 +160,35 @@ class Hull(Region):
         pulls = directions.reshape(len(directions), len(self.choices), -1)
         best = [rows[(pulls[:, i] @ rows.T).argmax(1)] for i, rows in enumerate(self.choices)]
         return np.stack(best, axis=1).reshape(directions.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Region):
+    """The points `centre + scale * ε`, where the entries with a scale have their `ε` in `slab`."""
+
+    centre: Array
+    scale: Array
+    slab: Slab
+
+    def _points(self, symbols: Array) -> Array:
+        offsets = np.zeros((len(symbols), *self.centre.shape))
+        offsets[:, self.scale > 0] = symbols
+        return np.asarray(self.centre + self.scale * offsets)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return Interval.reaching(self.centre, self.scale, self.scale)
+
+    def middle(self) -> Array:
+        return np.asarray(self._points(self.slab.origin[None])[0])
+
+    def extreme(self, directions: Array) -> Array:
+        """Goes from the middle towards the uncut region's extreme, as far as the planes allow."""
+        slab, pulls = self.slab, (directions * self.scale)[:, self.scale > 0]
+        lengths = np.abs(pulls) if slab.kind == "box" else np.linalg.norm(pulls, axis=1)[:, None]
+        moves = pulls / (lengths + 1e-300) - slab.origin
+        start, rise = slab.normal @ slab.origin, moves @ slab.normal
+        room = np.where(rise > 0, slab.high - start, start - slab.low)
+        return self._points(slab.origin + moves * np.clip(room / np.abs(rise), 0, 1)[:, None])
 
 
 @dataclass(frozen=True, eq=False)
