@@ -173,7 +173,8 @@ def summary(name, tried):
     proofs = sum(row[setting] == "verified" for row in hidden for setting in SETTINGS)
     found = sum(any(row[setting] == "falsified" for setting in SETTINGS) for row in hidden)
     controls = sum(row["control"] == "verified" for row in hidden)
-    return [name, len(tried), len(hidden), found, controls, proofs]
+    late = sum(row[setting] == "timeout" for row in hidden for setting in SETTINGS)
+    return [name, len(tried), len(hidden), found, controls, late, proofs]
 
 
 def main():
@@ -192,7 +193,7 @@ def main():
     table = [summary(body, rows.where(body=body)) for body in BODIES]
     table.append(summary("all", rows.where()))
     header = ["body", "built", "missed by the attack", "of those, falsified later"]
-    print(markdown([*header, "controls proved", "false proofs"], table))
+    print(markdown([*header, "controls proved", "queries out of time", "false proofs"], table))
     sys.exit(bool(table[-1][-1]))
 
 
