@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_verify.arrays import Array
 from onnx_verify.errors import InputError, UnsupportedModelError
-from onnx_verify.graph.limits import check_size
+from onnx_verify.graph.limits import MAX_MADE_UP_ENTRIES, check_size
 from onnx_verify.graph.lowering.refusals import is_quantised, problem, refusal
 from onnx_verify.graph.model import Model, TensorInfo
 from onnx_verify.graph.steps import FLOAT_TYPES, Step
@@ -144,7 +144,7 @@ def example_feeds(model: Model) -> list[dict[str, Array]]:
         if len(info.shape) == 4:
             free[1] = 3 if info.shape[3] is None or info.shape[3] > 4 else length
         shape = [length if n is None else n for n, length in zip(info.shape, free, strict=True)]
-        check_size(shape)
+        check_size(shape, MAX_MADE_UP_ENTRIES)
         if info.dtype.kind == "f" and info.name not in ids and len(shape) >= rank:
             return np.linspace(0.25, 0.75, int(np.prod(shape))).reshape(shape)
         return np.full(shape, {"b": False, "O": ""}.get(info.dtype.kind, 1))

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_verify.errors import InputError
 from onnx_verify.graph import control
 from onnx_verify.graph.expansion import EXPANDED, function_body
-from onnx_verify.graph.limits import MAX_NODES
+from onnx_verify.graph.limits import MAX_NODES, TooLarge
 from onnx_verify.graph.lowering import FOLDS, LOWERINGS
 from onnx_verify.graph.lowering.decisions import Decision, ScoreMap, after_decision
 from onnx_verify.graph.lowering.refusals import is_random, problem, refusal
@@ -31,6 +31,14 @@ class Blocked:
 
     problems: tuple[str, ...]
     varies: bool
+
+
+class StepFailed(InputError):
+    """A node cannot be computed from what it was given."""
+
+    def __init__(self, message: str, step: Step) -> None:
+        super().__init__(message)
+        self.step = step
 
 
 def varies(value: Any) -> bool:
@@ -97,8 +105,10 @@ class Interpreter:
                 raise Unsupported(refusal(step.kind))
         except Unsupported as reason:
             problems, results = (*problems_of(reads), problem(step, reason)), ()
+        except TooLarge as error:
+            raise InputError(f"{step}: {error}") from None
         except (InputError, *MALFORMED) as error:
-            raise InputError(f"{step} fails on this input: {one_line(error)}") from None
+            raise StepFailed(f"{step} fails on this input: {one_line(error)}", step) from None
         for result in results:
             _credit(result, step)
         varying = step.kind not in ("Shape", "Size") and any(map(varies, reads))

@@ -9,12 +9,17 @@ MAX_FILE_BYTES = 2**31 - 1  # after decompression; protobuf itself reads no more
 MAX_EXTERNAL_BYTES = 2**33
 MAX_WEIGHT_ENTRIES = 2**30
 MAX_TENSOR_ENTRIES = 2**26  # of anything that is computed
+MAX_MADE_UP_ENTRIES = 2**22  # of an input that only the file's own header asks for
 MAX_NESTING = 16  # of subgraphs, and of functions that call functions
 MAX_NODES = 200_000  # with functions inlined and loops unrolled
 MAX_RECURRENT_STEPS = 2048
 
 
+class TooLarge(InputError):
+    """A tensor is over its limit."""
+
+
 def check_size(shape: Sequence[int], limit: int = MAX_TENSOR_ENTRIES) -> None:
     if math.prod(max(int(n), 1) for n in shape) > limit:
         dimensions = " x ".join(str(int(n)) for n in shape)
-        raise InputError(f"a tensor of shape {dimensions} is over the limit of {limit:,} entries")
+        raise TooLarge(f"a tensor of shape {dimensions} is over the limit of {limit:,} entries")

@@ -19,9 +19,10 @@ from onnx_verify.graph.feeds import (
     example_feeds,
     find_lookups,
 )
-from onnx_verify.graph.interpreter import Blocked, Interpreter
+from onnx_verify.graph.interpreter import Blocked, Interpreter, StepFailed
 from onnx_verify.graph.model import Model
 from onnx_verify.graph.outputs import Answer, Readout, class_scores, raw_outputs
+from onnx_verify.graph.sentences import sentence_fault
 from onnx_verify.graph.steps import needed_steps
 from onnx_verify.graph.summary import Layer, outline
 from onnx_verify.graph.views import Term, View, ancestors
@@ -85,12 +86,17 @@ class Network:
         return {name: part.reshape(like.shape).astype(like.dtype) for (name, like), part in parts}
 
 
+def _main_tensors(model: Model) -> list[str]:
+    floats = [info.name for info in model.inputs if info.dtype.kind == "f"]
+    return [*(tensor for tensor, _, _ in find_lookups(model)), *floats] or [model.outputs[0].name]
+
+
 def _check_names(model: Model, names: tuple[str, ...]) -> None:
     known = [info.name for info in model.inputs]
     known += [name for step in model.steps for name in step.outputs if name]
     for name in names:
         if name not in known:
-            similar = get_close_matches(name, known, cutoff=0.5) or known[:3]
+            similar = get_close_matches(name, known, cutoff=0.5) or _main_tensors(model)
             raise InputError(f"the outputs depend on no tensor {name!r}; try {', '.join(similar)}")
     if not names or len(set(names)) < len(names):
         raise InputError("name each tensor to perturb once")
@@ -169,33 +175,6 @@ def _specialise(
     )
 
 
-def _check_sentence(
-    model: Model, feed: dict[str, Array], at: str | tuple[str, ...], scores: bool
-) -> None:
-    """Raises a plainer error if the model failed because of the ids or their number."""
-    lookups = find_lookups(model)
-    for _, name, rows in lookups:
-        if (outside := feed[name][(feed[name] >= rows) | (feed[name] < -rows)]).size:
-            raise InputError(
-                f"the input {name!r} holds the id {outside[0]:g}, but its table has {rows} rows; "
-                "is this the model's own tokenizer?"
-            )
-    if not lookups:
-        return
-    shape = feed[max(lookups, key=lambda lookup: lookup[2])[1]].shape
-    fits, fails = 0, shape[-1] if shape else 0
-    while fails - fits > 1:
-        length = (fits + fails) // 2
-        cut = {n: x[..., :length] if x.shape == shape else x for n, x in feed.items()}
-        try:
-            _specialise(model, cut, at, scores)
-            fits = length
-        except InputError:
-            fails = length
-    if fits:
-        raise InputError(f"the sentence has {shape[-1]} tokens, but the model takes at most {fits}")
-
-
 def specialise(
     model: Model,
     feed: Mapping[str, Any] | None = None,
@@ -227,8 +206,5 @@ def specialise(
     with np.errstate(all="ignore"):
         try:
             return _specialise(model, given, at, scores)
-        except UnsupportedModelError:
-            raise
-        except InputError:
-            _check_sentence(model, given, at, scores)
-            raise
+        except StepFailed as failure:
+            raise InputError(sentence_fault(model, given, failure.step) or str(failure)) from None

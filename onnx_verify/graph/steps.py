@@ -66,6 +66,8 @@ def read_tensor(tensor: onnx.TensorProto) -> Array:
 
 
 def checked_weight(name: str, array: Array) -> Array:
+    if array.dtype.kind == "c":
+        raise InputError(f"the weight {name!r} is complex; only real numbers are supported")
     if array.dtype.kind == "f" and array.size and np.isnan(array.min()):
         raise InputError(f"the weight {name!r} holds NaN")
     return array

@@ -41,9 +41,10 @@ def test_compressed_files_and_external_weights_load(tmp_path):
         ("m.onnx.gz", b"plain text", "cannot be read"),
         ("m.onnx.gz", gzip.compress(small().SerializeToString())[:60], "cannot be read"),
         ("m.onnx", small(np.nan).SerializeToString(), "'w0' holds NaN"),
+        ("m.onnx", small(1j).SerializeToString(), "is complex"),
         ("m.onnx", small(np.inf).SerializeToString(), "not finite"),
     ],
-    ids=["empty", "cut", "pointer", "no gzip", "cut gzip", "nan", "infinite"],
+    ids=["empty", "cut", "pointer", "no gzip", "cut gzip", "nan", "complex", "infinite"],
 )
 def test_damaged_files(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -145,3 +146,10 @@ def test_nodes_may_come_in_any_order_but_not_in_a_cycle():
     proto.graph.node[1].input[0] = proto.graph.output[0].name
     with pytest.raises(InputError, match="which nothing computes before it"):
         loaded(proto)
+
+
+def test_no_huge_input_is_made_up():
+    proto = small()
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 10**7
+    with pytest.raises(InputError, match="over the limit"):
+        specialise(loaded(proto))
