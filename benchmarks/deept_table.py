@@ -1,6 +1,6 @@
 """DeepT's table: the radius round one word, by depth and norm, beside the attack's."""
 
-from statistics import fmean
+from statistics import fmean, median
 
 from radii import METHODS, NORMS, Study, Subject, parser, read_jsonl
 from tables import markdown
@@ -9,20 +9,21 @@ BASELINE = "zonotope"
 
 
 def guess(study, subject, method, attack):
-    """The attack's radius, times the share of it that this method reached on the nearest case."""
-    model, number = subject.key["model"], subject.key["id"]
-    for cells in ({"model": model, "id": number}, {"model": model}):
-        pairs = [
-            (row, study.rows.get(model=model, id=row["id"], norm=row["norm"], method="attack"))
-            for row in study.rows.where(method=method, **cells)
-        ]
-        if pairs:
-            return attack * fmean(float(own["radius"]) / float(top["radius"]) for own, top in pairs)
-    return 0.7 * attack
+    """From the share of the attack's radius that was reached in other norms, or on other cases."""
+    model = subject.key["model"]
+
+    def share(row):
+        top = study.rows.get(model=model, id=row["id"], norm=row["norm"], method="attack")
+        return float(row["radius"]) / float(top["radius"])
+
+    rows = study.rows.where(model=model, method=method)
+    rows = [row for row in rows if row["id"] == str(subject.key["id"])] or rows
+    return attack * (median(map(share, rows)) if rows else 0.7)
 
 
 def measure(study, args):
-    cases = read_jsonl(args.data / "cases.jsonl")[: args.cases]
+    cases = read_jsonl(args.data / "cases.jsonl")
+    cases = sorted(cases, key=lambda case: len(case["input_ids"]))[: args.cases]
     for layers in args.layers:
         name = f"centred_{layers}"
         for norm in args.norms:
@@ -57,7 +58,7 @@ def main():
     arguments = parser(__doc__, "sst")
     arguments.add_argument("--layers", type=int, nargs="+", default=[3, 6, 12])
     arguments.add_argument("--norms", nargs="+", choices=NORMS, default=["inf", "2", "1"])
-    arguments.add_argument("--cases", type=int, help="only the first so many sentences")
+    arguments.add_argument("--cases", type=int, help="only so many of the shortest sentences")
     arguments.add_argument(
         "--methods", nargs="*", choices=METHODS, default=[BASELINE, "factored --effort forward"]
     )

@@ -16,7 +16,7 @@ from onnx_verify.attack import smallest_broken_radius
 from onnx_verify.graph import load_model, specialise
 from onnx_verify.options import Options
 from onnx_verify.reference import Reference
-from onnx_verify.solve import Radii, margin_graph, search_radius
+from onnx_verify.solve import Query, Radii, decide, margin_graph, search_radius
 from onnx_verify.spec.conditions import Condition
 from onnx_verify.spec.regions import Neighbourhood
 
@@ -88,6 +88,12 @@ class Subject:
         start = time.process_time()
         found = search_radius(*query, known=Radii(broken=broken), guess=guess, precision=precision)
         return found.proved, (time.process_time() - start) / found.propagations
+
+    def seconds(self, options, radius):
+        """The CPU time of one query, with no attack."""
+        start = time.process_time()
+        decide(Query(self.graph, self.neighbourhood.ball(radius), self.condition), options)
+        return time.process_time() - start
 
 
 @dataclass

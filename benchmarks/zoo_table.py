@@ -3,16 +3,18 @@
 import gzip
 import json
 import sys
+import time
 from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 
 from radii import METHODS, ONE_PASS, Study, Subject, parser
-from tables import ROOT, markdown
+from tables import ROOT, Rows, markdown
 from tokenizers import Tokenizer
 
 BASELINE = "zonotope"
 OURS = ["factored --effort forward", "factored"]
+HEADER = ["Method", "Mean radius", f"× `{BASELINE}`", "Mean volume", "Largest volume", "Seconds"]
 OWN_SENTENCES = {
     "medical": [
         ("How do I treat a skin infection that keeps coming back?", 1),
@@ -35,6 +37,15 @@ class Setting:
     tokens: int
     g_max: int
     rho_lims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One sentence's radii and times by method, and how many numbers move."""
+
+    radii: dict[str, float]
+    seconds: dict[str, float]
+    size: int
 
 
 SETTINGS = {
@@ -76,20 +87,34 @@ def methods(setting, args):
             for rho_lim in args.rho_lims or setting.rho_lims
         },
         **{name: METHODS[name] for name in args.ours},
-        "attack": None,
     }
 
 
-def lines(study, name, chosen, names):
-    sizes = {subject.key["id"]: subject.network.centre.size for subject in chosen}
-    radii = {method: study.column("radius", model=name, method=method) for method in names}
-    cases = [case for case in sizes if all(case in column for column in radii.values())]
-    for method in names if cases else []:
-        seconds = study.column("seconds", model=name, method=method)
-        mean, base = (fmean(radii[each][case] for case in cases) for each in (method, BASELINE))
-        volumes = [(radii[method][case] / radii[BASELINE][case]) ** sizes[case] for case in cases]
-        row = [len(cases), mean, f"{mean / base:.3f}", fmean(volumes), max(volumes)]
-        yield f"`{name}`", f"`{method}`", *row, fmean(seconds[case] for case in cases)
+def measure(study, times, subject, options):
+    """Finds each method's radius. Then it times them in a row, so that they meet the same load."""
+    radii, guess = {}, None
+    for method in options:
+        guess = radii[method] = study.radius(subject, method, guess, options[method])
+    if None in radii.values():
+        return None
+    key = {"model": subject.key["model"], "id": subject.key["id"]}
+    if not all(times.get(**key, method=method) for method in options):
+        if time.monotonic() > study.deadline:
+            return None
+        for method, radius in radii.items():
+            times.add(**key, method=method, seconds=subject.seconds(options[method], radius))
+    seconds = {method: float(times.get(**key, method=method)["seconds"]) for method in options}
+    radii["attack"] = study.radius(subject, "attack")
+    return Measured(radii, seconds, subject.network.centre.size)
+
+
+def lines(cases):
+    base = fmean(case.radii[BASELINE] for case in cases)
+    for method in cases[0].radii:
+        mean = fmean(case.radii[method] for case in cases)
+        volumes = [(case.radii[method] / case.radii[BASELINE]) ** case.size for case in cases]
+        seconds = None if method == "attack" else fmean(case.seconds[method] for case in cases)
+        yield f"`{method}`", mean, f"{mean / base:.3f}", fmean(volumes), max(volumes), seconds
 
 
 def main():
@@ -100,17 +125,13 @@ def main():
     arguments.add_argument("--ours", nargs="*", choices=OURS, default=OURS, help="methods to add")
     args = arguments.parse_args()
     # A volume is the radius to the power of about 130, so the radius needs more digits than usual.
-    study, table = Study("zoo_table", args.seconds, precision=3e-4), []
+    study = Study("zoo_table", args.seconds, precision=3e-4)
+    times = Rows("zoo_times", ["model", "id", "method"], ["seconds"])
     for name in args.models:
-        chosen = list(islice(subjects(name, args.data), args.sentences))
         options = methods(SETTINGS[name], args)
-        for subject in chosen:
-            guess = None
-            for method in options:
-                guess = study.radius(subject, method, guess, options[method])
-        table += lines(study, name, chosen, options)
-    header = ["Model", "Method", "Sentences", "Mean radius", f"× `{BASELINE}`"]
-    print(markdown([*header, "Mean volume", "Largest volume", "Seconds"], table))
+        chosen = islice(subjects(name, args.data), args.sentences)
+        if cases := [case for each in chosen if (case := measure(study, times, each, options))]:
+            print(f"`{name}`, {len(cases)} sentences:\n\n{markdown(HEADER, lines(cases))}\n")
     study.check()
 
 
