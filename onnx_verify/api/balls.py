@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_verify.api.classifier import Classifier, StrPath, load
 from onnx_verify.api.perturbation import Perturbation, Setting, setting_of
-from onnx_verify.api.running import Progress, timed
+from onnx_verify.api.running import Progress, timed, verdict_fields
 from onnx_verify.api.samples import Input, as_case
 from onnx_verify.errors import InputError
 from onnx_verify.options import Options
@@ -61,12 +61,7 @@ def robust(
             outcome = replace(outcome, verdict="falsified", point=centre, stage="", reason="")
         return Result(
             id=case.id,
-            verdict=outcome.verdict,
-            margin=outcome.margin,
-            lower=outcome.lower,
-            upper=outcome.upper,
-            stage=outcome.stage,
-            reason=outcome.reason,
+            **verdict_fields(outcome),
             region=setting.describe(eps),
             positions=setting.positions,
             notes=subject.check(ball, outcome) if outcome.verdict == "verified" else (),

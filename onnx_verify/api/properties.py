@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx_verify.api.classifier import Classifier, StrPath, load
-from onnx_verify.api.running import Progress, timed
+from onnx_verify.api.running import Progress, timed, verdict_fields
 from onnx_verify.arrays import Array
 from onnx_verify.crosscheck import check_centre, check_proof
 from onnx_verify.errors import InputError, OutOfTime
@@ -97,13 +97,8 @@ def verify(
         outcomes = decide_each(count, instance.query, options, progress)
         outcome = combined(outcomes, count)
         result = Result(
-            verdict=outcome.verdict,
+            **verdict_fields(outcome),
             method=options.method,
-            margin=outcome.margin,
-            lower=outcome.lower,
-            upper=outcome.upper,
-            stage=outcome.stage,
-            reason=outcome.reason,
             notes=instance.check(outcomes, options) if outcome.verdict == "verified" else (),
             centre=instance.network.centre if count == 1 else None,
         )

@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from onnx_verify.options import Options
+from onnx_verify.solve import Outcome
 from onnx_verify.solve.result import Answer
 
 Progress = Callable[[str], None]
@@ -23,6 +24,12 @@ def running(options: Options | None) -> Iterator[Options]:
     else:
         with threadpool_limits(options.threads):
             yield options
+
+
+def verdict_fields(outcome: Outcome) -> dict[str, Any]:
+    """What a `Result` takes over from the solver."""
+    names = ("verdict", "margin", "lower", "upper", "stage", "reason")
+    return {name: getattr(outcome, name) for name in names}
 
 
 def timed(query: Callable[[Options], A], options: Options | None) -> A:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx_verify.api.classifier import Classifier, StrPath, load
-from onnx_verify.api.running import Progress, timed
+from onnx_verify.api.running import Progress, timed, verdict_fields
 from onnx_verify.api.samples import sample_of_ids
 from onnx_verify.api.subject import Subject
 from onnx_verify.errors import InputError
@@ -84,12 +84,7 @@ def synonyms(
         start = inputs.start(len(words.sentence.ids))
         result = SynonymResult(
             id=case.id,
-            verdict=outcome.verdict,
-            margin=outcome.margin,
-            lower=outcome.lower,
-            upper=outcome.upper,
-            stage=outcome.stage,
-            reason=outcome.reason,
+            **verdict_fields(outcome),
             sentences=words.count(swaps),
             evaluated=runner.evaluated,
             region=_describe(words, swaps),
@@ -152,6 +147,7 @@ def _check_fit(sentences: SentenceModel, max_swaps: int, lookup: Lookup | None) 
 
 def _notes(outcome: Outcome, sentences: SentenceModel) -> Iterator[str]:
     yield from (f"not covered: {line}" for line in sentences.words.left_out)
+    yield from dict.fromkeys(sentences.notes)
     rounding = 2 * sentences.rounding  # a margin is the difference of two scores
     if outcome.verdict == "verified" and (outcome.margin or 0) <= rounding:
         yield f"the margin is within onnxruntime's rounding, which moves it by up to {rounding:.2g}"

@@ -58,7 +58,10 @@ def crosscheck(
     from onnx_verify.cli.audit import audit_results, audit_witness
 
     session = Session(common.options(), context.obj, as_json, report)
-    if model.lower().endswith(".csv") or instances or Path(model, "results.csv").exists():
+    results = model.lower().endswith(".csv") or instances or Path(model, "results.csv").exists()
+    if report is not None and (results or witness):
+        raise InputError("an audit of results writes no page; leave out --report")
+    if results:
         return audit_results(Path(model), instances, session.options, as_json)
     if witness is not None:
         if query is None:

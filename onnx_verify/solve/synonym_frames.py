@@ -45,6 +45,7 @@ class SentenceModel:
 
     Attributes:
         rounding: The most that a score in onnxruntime has been seen to differ from the graph's.
+        notes: What cross-checks have found that the reader of a proof must know.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class SentenceModel:
     ) -> None:
         self.model, self.words, self._inputs, self._options = model, words, inputs, options
         self.rounding = 0.0
+        self.notes: list[str] = []
         self._by_length: dict[int, tuple[Network, Reference]] = {}
 
     def feed(self, pick: Sequence[int]) -> dict[str, Array]:

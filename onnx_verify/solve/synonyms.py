@@ -182,7 +182,9 @@ class _Attempt:
             bounds.certify()
         if bounds.safety > 0:
             proof = Outcome("verified", bounds.safety, *bounds.outputs)
-            check_proof(self.sentences.model, network, region, condition, proof, self.options)
+            self.sentences.notes += check_proof(
+                self.sentences.model, network, region, condition, proof, self.options
+            )
             self.margin = min(self.margin, bounds.safety)
         return bounds.safety > 0
 

@@ -52,6 +52,7 @@ CAUSES = {
     "verify empty.vnnlib --network slope.onnx": "empty",
     "verify three.vnnlib --network slope.onnx": "3 inputs",
     "verify three.vnnlib --network a=slope.onnx --network b=slope.onnx": "several networks",
+    "crosscheck results.csv --report r.html": "no page",
     "crosscheck slope.onnx --input origin.npy": "--eps",
 }
 
