@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnx_verify.arrays import Array, Shape
-from onnx_verify.branch.matrices import compact, matrix_of, require_room, selection
+from onnx_verify.branch.matrices import Matrix, compact, matrix_of, require_room, selection
 from onnx_verify.branch.narrowing import quick_range, tuned_range, unsettled
 from onnx_verify.branch.network import INPUTS, RELATIVE, Affine, Layer, Network, Ranges
 from onnx_verify.branch.tuning import Relaxation
@@ -20,6 +20,8 @@ from onnx_verify.errors import NoBound
 from onnx_verify.ir import Add, Elementwise, Function, Graph, Linear, Max, Node, Product, Shift
 from onnx_verify.ir.functions import RELU, SQUARE
 from onnx_verify.spec.regions import Ball, Box, Norm
+
+SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,12 +124,15 @@ class _Builder:
         assert isinstance(operation, Product)
         return self._product(operands, shapes)
 
-    def _require_room(self, matrix: Array, operand: Affine) -> None:
-        """The product has at most a full row for each of the matrix's, or one for each entry."""
-        width = sum(term.shape[1] for term in operand.terms.values())
-        per_row = sum(term.size for term in operand.terms.values()) / max(len(operand), 1)
-        entries = min(matrix.shape[0] * width, int(matrix.size * per_row))
-        require_room(entries // 2, self._workers.memory)
+    def _require_room(self, matrix: Matrix, operand: Affine) -> None:
+        """Judges the size of a large product from some of its rows."""
+        rows, width = matrix.shape[0], sum(term.shape[1] for term in operand.terms.values())
+        entries = rows * width
+        if rows > SAMPLED_ROWS:
+            sample = matrix[np.random.default_rng(0).integers(rows, size=SAMPLED_ROWS)]
+            sizes = (compact(sample @ term).size for term in operand.terms.values())
+            entries = sum(sizes) * rows // SAMPLED_ROWS
+        require_room(entries // 2, self._workers.memory)  # A product is copied less often.
 
     def _maximum(self, vector: Affine, width: int) -> Affine:
         """A knockout tournament of `max(a, b) = b + relu(a - b)`."""
