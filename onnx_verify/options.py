@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self, get_args
 
 from onnx_verify.errors import InputError, OutOfTime
+from onnx_verify.memory import free_memory, resident_memory
 
 Method = Literal["factored", "expanded", "zonotope", "zonotope-precise", "interval"]
 Effort = Literal["forward", "refine", "branch"]
@@ -21,7 +22,7 @@ class Options:
         effort: How far `factored` goes. None means `branch`, or `refine` in a radius search.
         timeout: Seconds for each query or search.
         threads: CPU threads. None means every core that the process may use.
-        memory: Budget in bytes. None means most of what is free.
+        memory: Budget for the whole process, in bytes. None means most of what is free.
         seed: Seed of the attack and of every other random choice.
         rho_lim: `expanded` keeps `rho_lim - 1` higher-order terms for each dimension.
         g_max: Most generators kept by order reduction in `expanded` and the zonotope methods.
@@ -80,6 +81,8 @@ class Options:
         return os.cpu_count() or 1
 
     def memory_budget(self) -> int:
-        import psutil
-
-        return self.memory or int(0.8 * psutil.virtual_memory().available)
+        """The bytes that a query may still take. The process's own size counts against `memory`."""
+        if self.memory is None:
+            return int(0.8 * free_memory())
+        # A caller that is itself larger than the budget still gets a share of it.
+        return max(self.memory - resident_memory(), self.memory // 8)

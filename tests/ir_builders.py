@@ -64,7 +64,7 @@ def transformer(
 
 
 def single(operation, *shapes, seed=0):
-    """One operation whose operands are all linear in three inputs, so that they depend on each other."""
+    """One operation whose operands depend on each other: all are linear in three inputs."""
     random = np.random.default_rng(seed)
     graph, operands = ir.Graph((3,)), []
     for shape in shapes:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_verify.arrays import Array
+from onnx_verify.sets.row import RowGenerators
 
 _SLACK = 1e-14
 _LEAST_OPENING = 1e-3
@@ -16,6 +17,24 @@ class Cap(NamedTuple):
     axis: Array
     lowest: float
     factors: Array
+
+
+def narrow_ellipsoid(row: RowGenerators, centre: Array) -> Array:
+    """An ellipsoid round the row whose weights keep it narrow, seen from the origin.
+
+    Its long axes across `centre` matter most, and its reach towards the origin as much as their
+    length does. Two damped rounds gave the best radii; more would cost the short axes too much.
+    """
+    along = row.generators @ centre
+    across = np.eye(len(centre)) - np.outer(centre, centre)
+    matrix, directions = row.ellipsoid(), across
+    for _ in range(2):
+        values, vectors = np.linalg.eigh(across @ matrix @ across)
+        directions = vectors * np.maximum(values, 0) ** 0.35 @ (vectors.T @ directions)
+        directions = directions / (np.linalg.norm(directions) + 1e-150)
+        length = np.sqrt(abs(np.vdot(directions, matrix @ directions)))
+        matrix = row.ellipsoid(np.column_stack([row.generators @ directions, length * along]))
+    return matrix
 
 
 def enclose_directions(centre: Array, matrix: Array) -> Cap | None:

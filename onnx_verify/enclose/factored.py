@@ -61,7 +61,7 @@ class FactoredDomain(AffineDomain):
 
     def elementwise(self, function: ir.Function, x: PolyZonotope) -> PolyZonotope:
         """The errors of a wide layer with too many to keep go into the next one as ellipsoids."""
-        if x.shape[-1] < _WIDE_ROW or x.centre.size <= self._symbol_room():
+        if x.shape[-1] < _WIDE_ROW or x.centre.size <= self._symbol_room() or not x.parts:
             return super().elementwise(function, x)
         result, self._round_error = enclose_wide(function, x)
         return result

@@ -1,18 +1,17 @@
 """Layer norm and RMS norm, as a projection on a sphere."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
 from onnx_verify import ir
 from onnx_verify.arrays import Array, Shape
-from onnx_verify.enclose.cap import Cap, enclose_directions
+from onnx_verify.enclose.cap import Cap, enclose_directions, narrow_ellipsoid
 from onnx_verify.enclose.maps import RowDot, RowSpread, RowUpdate
 from onnx_verify.errors import NoBound
 from onnx_verify.sets import PolyZonotope
 
-_MOST_GROWTH = 0.5
+_MOST_GROWTH = 0.3
 
 
 def enclose_normalise(epsilon: float, x: PolyZonotope, chain: int = 1) -> PolyZonotope:
@@ -68,10 +67,9 @@ def _caps(x: PolyZonotope, rho: Array, last: Array, marked: Array) -> Iterator[t
     rows, generators = list(map(tuple, np.argwhere(marked[..., 0]))), x.row_generators()
 
     def cap(row: Shape) -> Cap | None:
-        # One round from the least trace is the best compromise between the axes.
-        *_, matrix = islice(generators(row).ellipsoids(), 2)
-        centre = np.append(x.centre[row] / rho[row], last[row])
-        return enclose_directions(centre, np.pad(matrix / rho[row] ** 2, (0, 1)))
+        own, c = generators(row), x.centre[row] / rho[row]
+        matrix = narrow_ellipsoid(own._replace(generators=own.generators / rho[row]), c)
+        return enclose_directions(np.append(c, last[row]), np.pad(matrix, (0, 1)))
 
     def work(pieces: Iterator[slice]) -> list[tuple[Shape, Cap | None]]:
         return [(rows[piece.start], cap(rows[piece.start])) for piece in pieces]

@@ -20,16 +20,16 @@ def is_quick_to_mix(x: PolyZonotope) -> bool:
 def enclose_products(a: PolyZonotope, b: PolyZonotope, negligible: float = 0.0) -> PolyZonotope:
     """One symbol for each `δa[..., i, :] · δb[..., j, :]`.
 
-    Rows with the same index tend to share symbols. Unless their product is `negligible`, one
-    ellipsoid round both bounds it again, on each side separately, which about halves its range.
+    Unless the products are `negligible`, the heaviest are bounded again with one ellipsoid round
+    both factors. Where these share their symbols, that about halves the range.
     """
     radius = _largest_products(a, b)
-    low, high = -radius, radius
-    if a.shape == b.shape and a.shape[-1] <= LONGEST_ROW:
-        diagonal = Interval(*(np.einsum("...ii->...i", end) for end in (low, high)))
-        if diagonal.high.max() > negligible:
-            diagonal.low[:], diagonal.high[:] = diagonal.meet(_paired_products(a, b))
-    ends = Interval(low, high)
+    ends = Interval(-radius, radius.copy())
+    affordable = a.shape[-1] <= LONGEST_ROW and is_quick_to_mix(a) and is_quick_to_mix(b)
+    if affordable and radius.max() > negligible:
+        pairs = _heaviest_pairs(radius)
+        alone = Interval(-radius.flat[pairs], radius.flat[pairs])
+        ends.low.flat[pairs], ends.high.flat[pairs] = alone.meet(_paired_products(a, b, pairs))
     error = PolyZonotope.box(a.table, ends.middle, ends.radius)
     return error.defined_as(Bilinear(a.step, b.step, ends.radius, ends.middle))
 
@@ -77,11 +77,22 @@ def _largest_products(a: PolyZonotope, b: PolyZonotope) -> Array:
     return radius
 
 
-def _paired_products(a: PolyZonotope, b: PolyZonotope) -> Interval:
-    """The range of `δa_i · δb_i`. Scaling `δa` up and `δb` down makes them equally large."""
-    sizes = [x.extent.sum(0).sum(-1, keepdims=True) + 1e-100 for x in (a, b)]
-    balance = np.broadcast_to(np.sqrt(sizes[1] / sizes[0]), a.shape)
-    own, gap = np.arange(balance.size).reshape(a.shape), np.full(a.shape, -1)
-    left, right = (ir.Rearrange(np.concatenate(both, -1)) for both in ((own, gap), (gap, own)))
-    pairs = PolyZonotope.combination(np.zeros(left.index.shape), [(left, a), (right, b)])
-    return pairs.ellipsoid(np.concatenate([balance, 1 / balance], -1)).range_of_halves_product()
+def _heaviest_pairs(radius: Array) -> Array:
+    """Flat indices of a few pairs for each row. Rows with one index tend to share most symbols."""
+    count, partners = radius.shape[-2:]
+    weights = (radius * (1 + 2 * np.eye(count, partners))).reshape(-1, count * partners)
+    heaviest = np.argsort(-weights)[:, : 2 * max(count, partners)]
+    return np.ravel(heaviest + count * partners * np.arange(len(weights))[:, None])
+
+
+def _paired_products(a: PolyZonotope, b: PolyZonotope, pairs: Array) -> Interval:
+    """The range of each pair's product. Scaling `δa` up and `δb` down makes them equally large."""
+    (count, width), partners = a.shape[-2:], b.shape[-2]
+    rows = pairs // partners, pairs // (count * partners) * partners + pairs % partners
+    first, second = (row[:, None] * width + np.arange(width) for row in rows)
+    gap = np.full(first.shape, -1)
+    left, right = ir.Rearrange(np.hstack([first, gap])), ir.Rearrange(np.hstack([gap, second]))
+    joined = PolyZonotope.combination(np.zeros(left.index.shape), [(left, a), (right, b)])
+    sizes = [x.extent.sum(0).flat[at].sum(1) + 1e-100 for x, at in ((a, first), (b, second))]
+    balance = np.repeat((sizes[1] / sizes[0])[:, None] ** [0.5, -0.5], width, axis=1)
+    return joined.ellipsoid(balance).range_of_halves_product()

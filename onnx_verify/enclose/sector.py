@@ -138,7 +138,7 @@ def _row_shapes(x: PolyZonotope, scales: Array, columns: list[Array]) -> tuple[A
     def longest(piece: slice) -> Array:
         index = piece.start
         row = generators(rows[index])
-        np.square(next(row.restricted(columns[index]).ellipsoids()), out=squares[index])
+        np.square(row.restricted(columns[index]).ellipsoid(), out=squares[index])
         return np.array(row.scaled(scales[index]).longest())
 
     return workers.fill(len(rows), (), 1, longest), squares

@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -42,9 +43,14 @@ class Linear(Operation):
         return (self.transpose(upstream, inputs[0].shape[1:]),)
 
 
+def _last_axes(x: Array, slices: Iterable[slice]) -> Array:
+    index: Any = (..., *slices)
+    return np.asarray(x[index])
+
+
 def _times(x: Array, weight: Array) -> Array:
     if weight.ndim > 2:
-        return np.matmul(x, weight)
+        return np.asarray(x @ weight)
     return (x.reshape(-1, x.shape[-1]) @ weight).reshape(*x.shape[:-1], weight.shape[-1])
 
 
@@ -212,8 +218,8 @@ class Conv(Linear):
     def _convolve(self, x: Array, weight: Array) -> Array:
         rank, shape = len(self.strides), self.output_shape(x.shape[1:])
         images = np.pad(x.reshape(-1, *x.shape[2:]), ((0, 0), (0, 0), *self.pads))
-        windows = sliding_window_view(images, self._spans, axis=tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
-        windows = windows[(..., *(slice(None, None, n) for n in self.strides + self.dilations))]
+        windows = sliding_window_view(images, self._spans, axis=tuple(range(2, 2 + rank)))
+        windows = _last_axes(windows, (slice(None, None, n) for n in self.strides + self.dilations))
         columns = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
         columns = columns.reshape(len(images), self.groups, weight[0].size, math.prod(shape[2:]))
         out = np.matmul(weight.reshape(self.groups, -1, weight[0].size), columns)
@@ -234,6 +240,6 @@ class Conv(Linear):
         for tap, offsets in enumerate(np.ndindex(kernel)):
             axes = zip(offsets, self.dilations, self.strides, space, strict=True)
             window = (slice(o * d, o * d + (n - 1) * s + 1, s) for o, d, s, n in axes)
-            out[(..., *window)] += columns[:, :, tap]
+            _last_axes(out, window)[:] += columns[:, :, tap]
         inside = (slice(pad[0], pad[0] + n) for pad, n in zip(self.pads, shape[2:], strict=True))
-        return out[(..., *inside)].reshape(len(y), *shape)
+        return _last_axes(out, inside).reshape(len(y), *shape)

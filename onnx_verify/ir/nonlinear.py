@@ -18,7 +18,7 @@ class Elementwise(Operation):
     function: Function
 
     def evaluate(self, *inputs: Array) -> Array:
-        return self.function.value(inputs[0])
+        return np.asarray(self.function.value(inputs[0]))
 
     def gradient(self, upstream: Array, output: Array, *inputs: Array) -> tuple[Array, ...]:
         return (upstream * self.function.derivative(inputs[0]),)

@@ -67,7 +67,7 @@ def plan(form: Form) -> tuple[list[Stage], float]:
     cuts = np.arange(len(steps) + 1)
     is_live = (cuts[:-1] < cuts[:, None]) & (cuts[:, None] <= last_use)
     live = is_live @ sizes
-    symbols = np.cumsum([0, *(s.count if s in sources else 0 for s in steps)])  # type: ignore[union-attr]
+    symbols = np.cumsum([0, *(s.count if s in sources else 0 for s in steps)])
     entries = np.cumsum([0, *sizes])
 
     cost, start = np.zeros(len(cuts)), np.zeros(len(cuts), int)

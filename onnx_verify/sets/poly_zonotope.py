@@ -13,8 +13,8 @@ from onnx_verify.arrays import Array, Shape
 from onnx_verify.errors import NoBound
 from onnx_verify.sets.ellipsoid import Ellipsoid
 from onnx_verify.sets.interval import ROUNDING_PAD, Interval
-from onnx_verify.sets.length import RowGenerators
 from onnx_verify.sets.part import Part, combine
+from onnx_verify.sets.row import RowGenerators
 from onnx_verify.sets.slab import Slab
 from onnx_verify.sets.symbols import (
     Combination,
@@ -212,7 +212,8 @@ class PolyZonotope:
         """Gives the generators of the row at an index."""
         parts = [part.by_rows(self.table.workers) for part in self.parts]
         sizes = np.concatenate([np.full(len(p.values) // p.span, p.span) for p in parts])
-        return lambda row: RowGenerators(np.concatenate([p.values[:, *row] for p in parts]), sizes)
+        slots_last = [np.moveaxis(part.values, 0, -2) for part in parts]
+        return lambda row: RowGenerators(np.concatenate([v[row] for v in slots_last]), sizes)
 
 
 def _combine_within_budget(

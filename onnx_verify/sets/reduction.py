@@ -12,7 +12,7 @@ _NEGLIGIBLE_MASS = 0.03
 
 
 def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> PolyZonotope:
-    """A superset that keeps the symbols of `spared` and about `most` others at most.
+    """A superset that keeps the symbols of `spared` and about `most` others, if that pays.
 
     The heaviest stay, and keep their meaning. In each row, what the rest can add lies in an
     ellipsoid, which fresh symbols cover. The tape is untouched, so refinement loses nothing.
@@ -29,8 +29,9 @@ def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> Po
     stays = np.zeros(len(mass), bool)
     stays[order] = (np.cumsum(costs[order]) <= most) & (left > _NEGLIGIBLE_MASS * left[0])
 
-    if costs[~stays & (mass > 0)].sum() < max(1.5 * x.centre.size, x.symbol_count / 4):
-        return x  # The fresh symbols would cost about as much as those that they replace.
+    saving = costs[~stays & (mass > 0)].sum() - x.centre.size
+    if saving < max(x.centre.size / 2, min(x.symbol_count / 3, most / 2)):
+        return x
 
     parts, merged = list(kept), x.ellipsoid_of([])
     ends = np.cumsum([len(m) for m in masses])[:-1]

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from onnx_verify.arrays import Array, Shape
 from onnx_verify.errors import OverBudget
+from onnx_verify.memory import resident_memory
 from onnx_verify.options import Options
 
 PIECE_ENTRIES = 1 << 17  # 1 MB, so that a piece's temporaries stay in the cache
@@ -28,6 +29,7 @@ class Workers:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.budget = options.memory_budget()
+        self._base = resident_memory()
         self._threads = options.thread_count()
         self._pool: ThreadPoolExecutor | None = None
         self._held: dict[int, int] = {}
@@ -55,11 +57,12 @@ class Workers:
         return min(_QUICK_ENTRIES, self.tensor_entries)
 
     def free_bytes(self) -> int:
-        return self.budget - sum(list(self._held.values()))
+        """The growth of the process shows the temporaries that are not counted one by one."""
+        return self.budget - max(sum(list(self._held.values())), resident_memory() - self._base)
 
     def require(self, size: int) -> None:
-        if size > self.free_bytes():
-            needed = self.budget - self.free_bytes() + size
+        if size >= _COUNTED_BYTES and size > (free := self.free_bytes()):
+            needed = self.budget - free + size
             raise OverBudget(
                 f"the bounds need at least {needed / 2**20:.0f} MB of memory, "
                 f"and the budget leaves them {self.budget / 2**20:.0f} MB"

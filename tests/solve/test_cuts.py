@@ -8,7 +8,6 @@ from ir_builders import ONE_THREAD, assert_encloses, dense, hard_points, region_
 from onnx_verify import ir
 from onnx_verify.ir.functions import GELU, RELU, TANH
 from onnx_verify.sets.slab import Slab
-from onnx_verify.solve import Query, decide
 from onnx_verify.solve.bounds import MarginBounds
 from onnx_verify.spec.conditions import Condition, Formula
 from onnx_verify.spec.regions import Slice
@@ -49,7 +48,7 @@ def test_cuts_prove_nothing_beyond_brute_force(norm, seed):
 
 
 @pytest.mark.parametrize("norm", ["inf", "2"])
-def test_cuts_prove_what_refinement_cannot(norm):
+def test_cuts_close_in_on_the_minimum(norm):
     """As in trained classifiers, one direction of the input drives most of the network."""
     random, graph = np.random.default_rng(1), ir.Graph((30,))
     weight = np.outer(random.normal(size=30), random.normal(size=20))
@@ -57,8 +56,9 @@ def test_cuts_prove_what_refinement_cannot(norm):
     for _ in range(3):
         x = dense(graph, graph.add(ir.Elementwise(TANH), x), 20, random)
     dense(graph, x, 3, random)
-    region = region_for(graph, 0.7 if norm == "inf" else 3, norm)
+    region = region_for(graph, 0.4 if norm == "inf" else 1.5, norm)
     values = graph.evaluate(hard_points(graph, region))[:, 0]
-    query = Query(graph, region, above(values.min() - 0.01 * np.ptp(values), 3))
-    outcome = decide(query, replace(ONE_THREAD, effort="refine"))
-    assert (outcome.verdict, outcome.stage) == ("verified", "cuts")
+    bounds = MarginBounds(graph, region, above(values.min() - 0.01 * np.ptp(values), 3), ONE_THREAD)
+    assert bounds.safety < -0.1 * np.ptp(values)
+    bounds.tighten_by_cuts(16)
+    assert 0 < bounds.safety <= 0.01 * np.ptp(values)

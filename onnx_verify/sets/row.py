@@ -1,6 +1,5 @@
-"""One row's deviation, and ellipsoids round it whose weights keep the longest axis short."""
+"""One row's deviation: its length, and ellipsoids round it."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,21 +31,14 @@ class RowGenerators(NamedTuple):
         grams = (g @ g.T if len(g) < g.shape[1] else g.T @ g for g in pieces if g.any())
         return sum(float(root_of_largest_eigenvalue(finite(gram))) for gram in grams)
 
-    def ellipsoids(self) -> Iterator[Array]:
-        """Matrices `S` as in `Ellipsoid`, which holds for any weights. The first has least trace.
+    def ellipsoid(self, seen: Array | None = None) -> Array:
+        """A matrix `S` as in `Ellipsoid`, which holds for any weights. By default of least trace.
 
-        The longest axis is shortest for `w_j = ‖A_jᵀY‖`, where `Y` spans the directions in which
-        the ellipsoid is longest. Each round is a step of power iteration on `Y`.
+        With `seen = generators @ Y`, the weights `‖A_jᵀY‖` make `tr(YᵀSY)` least instead.
         """
-        starts = np.cumsum(self.sizes) - self.sizes
-        seen, directions = self.generators, None
-        while True:
-            weights = np.sqrt(np.add.reduceat(np.einsum("nk,nk->n", seen, seen), starts))
-            weights += 1e-9 * weights.max() + 1e-150
-            scaled = self.generators * np.repeat(weights**-0.5, self.sizes)[:, None]
-            matrix = finite(weights.sum() * (scaled.T @ scaled))
-            yield matrix
-            step = matrix / (np.trace(matrix) + 1e-300)
-            directions = step if directions is None else step @ directions
-            directions = directions / (np.linalg.norm(directions) + 1e-300)
-            seen = self.generators @ directions
+        seen = self.generators if seen is None else seen
+        squares = np.einsum("nk,nk->n", seen, seen)
+        weights = np.sqrt(np.add.reduceat(squares, np.cumsum(self.sizes) - self.sizes))
+        weights += 1e-9 * weights.max() + 1e-150
+        scaled = self.generators * np.repeat(weights**-0.5, self.sizes)[:, None]
+        return finite(weights.sum() * (scaled.T @ scaled))
