@@ -20,7 +20,7 @@ from onnx_verify.graph.files import (
     read_proto,
     read_weights,
 )
-from onnx_verify.graph.steps import OPSETS, Step, needed_steps, read_opsets, read_steps
+from onnx_verify.graph.steps import OPSETS, Step, check_names, needed_steps, read_opsets, read_steps
 
 IR_VERSION = 10  # Often onnx writes a newer one than onnxruntime reads, for the same content.
 # What onnx and NumPy raise when a file holds values that make no sense together.
@@ -190,13 +190,12 @@ def _load(path: Path) -> Model:
     if not inputs:
         raise InputError("it has no input")
     given = {*weights, *(info.name for info in inputs)}
+    check_names(given)
     steps = _in_order([_with_scores(step) for step in read_steps(proto.graph.node, opsets)], given)
     known = given.union(*(step.outputs for step in steps)) - {""}
     for info in outputs:
         if info.name not in known:
             raise InputError(f"nothing computes its output {info.name!r}")
-    if not all(isinstance(name, str) for name in known):
-        raise InputError("the name of one of its tensors is not valid text")
     steps = needed_steps(steps, (info.name for info in outputs))
     return Model(path, inputs, outputs, proto, steps, weights, dict(weights))
 

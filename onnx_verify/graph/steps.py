@@ -107,6 +107,13 @@ def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {("" if entry.domain == "ai.onnx" else entry.domain): entry.version for entry in imports}
 
 
+def check_names(names: Iterable[str | bytes]) -> None:
+    """Names end up in messages. protobuf gives bytes for one that is not UTF-8."""
+    for name in names:
+        if not isinstance(name, str) or not name.isprintable():
+            raise InputError(f"the name {name!r} is not printable text")
+
+
 def read_steps(
     nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int], depth: int = 0
 ) -> list[Step]:
@@ -114,6 +121,7 @@ def read_steps(
         raise InputError(f"subgraphs are nested more than {MAX_NESTING} deep")
     steps = []
     for node in nodes:
+        check_names([node.op_type, node.domain, *node.input, *node.output])
         domain = "" if node.domain == "ai.onnx" else node.domain
         attributes = {entry.name: _attribute(entry, opsets, depth) for entry in node.attribute}
         bodies = [value for value in attributes.values() if isinstance(value, Body)]

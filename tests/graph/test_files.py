@@ -41,10 +41,23 @@ def test_compressed_files_and_external_weights_load(tmp_path):
         ("m.onnx.gz", b"plain text", "cannot be read"),
         ("m.onnx.gz", gzip.compress(small().SerializeToString())[:60], "cannot be read"),
         ("m.onnx", small(np.nan).SerializeToString(), "'w0' holds NaN"),
+        ("m.onnx", small().SerializeToString().replace(b"Mul", b"\n\x1bl"), "not printable"),
+        ("m.onnx", small().SerializeToString().replace(b"Mul", b"\xfful"), "not printable"),
         ("m.onnx", small(1j).SerializeToString(), "is complex"),
         ("m.onnx", small(np.inf).SerializeToString(), "not finite"),
     ],
-    ids=["empty", "cut", "pointer", "no gzip", "cut gzip", "nan", "complex", "infinite"],
+    ids=[
+        "empty",
+        "cut",
+        "pointer",
+        "no gzip",
+        "cut gzip",
+        "nan",
+        "escape",
+        "bytes",
+        "complex",
+        "infinite",
+    ],
 )
 def test_damaged_files(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
