@@ -18,11 +18,6 @@ SPARSE_COST = 25  # a sparse product takes as long for one entry as BLAS for thi
 SMALL = 4096  # up to this many entries, the overhead of a sparse product outweighs its gain
 
 
-def cost(matrix: Matrix) -> int:
-    """The time of a product with one vector of a batch, in dense multiplications."""
-    return int(matrix.size * (1 if isinstance(matrix, np.ndarray) else SPARSE_COST))
-
-
 def dense(matrix: Matrix) -> Array:
     return matrix if isinstance(matrix, np.ndarray) else np.asarray(matrix.toarray())
 

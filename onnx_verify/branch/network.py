@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from onnx_verify.arrays import Array
-from onnx_verify.branch.matrices import Matrix, compact, cost, dense, nonzeros
+from onnx_verify.branch.matrices import Matrix, compact, dense, nonzeros
 from onnx_verify.ir import Function
 from onnx_verify.ir.functions import RELU
 from onnx_verify.spec.regions import Norm
@@ -21,8 +21,6 @@ INPUTS = -1
 
 RELATIVE = 2.0**-39
 """Rounding of one sum, relative to the size of its terms: the worst case for 16,384 of them."""
-
-ENTRY_COST = 150  # of the elementwise work on one unit, in dense multiplications
 
 
 @dataclass(eq=False)
@@ -173,14 +171,6 @@ class Network:
     @property
     def units(self) -> int:
         return self.layers[-1].span.stop if self.layers else 0
-
-    @cached_property
-    def cost(self) -> int:
-        """The time of one sweep for one column, in dense multiplications."""
-        products = sum(
-            cost(term) for layer in self.layers for term in layer.argument.terms.values()
-        )
-        return products + ENTRY_COST * (self.units + self.inputs // 4 + 1)
 
     def furthest(self, directions: Array) -> Array:
         """For each direction, the point of the unit ball that goes furthest along it."""

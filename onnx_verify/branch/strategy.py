@@ -176,7 +176,8 @@ class _Search:
                 waiting.extendleft(parts)
             else:
                 active.append((proof, run))
-            self.hunt.go_on()
+            if self._open:
+                self.hunt.go_on()
             yield
 
     def _proof_of(self, atoms: frozenset[int], bound: float = -math.inf) -> Proof:
@@ -189,9 +190,8 @@ class _Search:
         margins = self._graph.evaluate(lowered.point(candidate.point)[None])[0]
         if not margins[list(proof.atoms)].max() <= 0 < self._formula.safety(margins):
             return None
-        atoms = (
-            a for a in failed_clause(self._formula, margins) if self._lows[a] <= self._clearance
-        )
+        clause = failed_clause(self._formula, margins)
+        atoms = (atom for atom in clause if self._lows[atom] <= self._clearance)
         return [self._proof_of(proof.atoms | {atom}, proof.bound) for atom in atoms]
 
     def _bound_margins(self, lowered: Lowered) -> None:

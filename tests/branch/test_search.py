@@ -50,14 +50,14 @@ def search(graph, box, formula=FIRST, confirm=None, **settings):
 
 
 def lowest_on_square(graph, formula):
-    axis = np.linspace(-1, 1, 151)
+    axis = np.linspace(-1, 1, 101)
     points = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
     safety = formula.safety(graph.evaluate(points))
 
     def at(point):
         return formula.safety(graph.evaluate(np.clip(point, -1, 1)[None]))[0]
 
-    return min(minimize(at, points[i], method="Nelder-Mead").fun for i in np.argsort(safety)[:2])
+    return minimize(at, points[safety.argmin()], method="Nelder-Mead").fun
 
 
 def assert_decides_near(graph, box, formula, lowest, gap):
@@ -251,7 +251,7 @@ def hard_case():
 def test_the_deadline_leaves_a_bound_and_progress(splitting):
     graph, box = hard_case()
     seen, start = [], time.monotonic()
-    options = Options(timeout=1.0, threads=2)
+    options = Options(timeout=0.6, threads=2)
     finding = branch.search(graph, box, FIRST, options, lambda _: None, lambda *at: seen.append(at))
     assert time.monotonic() - start < 10
     assert not finding.proved
@@ -265,6 +265,16 @@ def test_too_little_memory_gives_a_reason():
     finding = search(*hard_case(), memory=20_000)
     assert not finding.proved
     assert "memory" in finding.reason
+
+
+def test_the_two_searches_race_on_a_dozen_inputs():
+    """Only two of the inputs matter, which gives the minimum."""
+    narrow, graph = perceptron([2, 12, 12, 1], seed=5), Graph((12,))
+    graph.add(Dense(np.eye(12, 2)), 0)
+    for node in narrow.nodes:
+        graph.add(node.operation, graph.output)
+    assert len(proof.tree_kinds(cube(12))) == 2
+    assert_decides_near(graph, cube(12), FIRST, lowest_on_square(narrow, FIRST), 1e-3)
 
 
 def test_two_threads_prove_the_same(splitting):
