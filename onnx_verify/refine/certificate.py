@@ -65,8 +65,7 @@ def plan(form: Form) -> tuple[list[Stage], float]:
     sources = {step for step in form.inside if step in form.tape.places}
     sizes = np.array([_size(step) for step in steps], float)
     cuts = np.arange(len(steps) + 1)
-    is_live = (cuts[:-1] < cuts[:, None]) & (cuts[:, None] <= last_use)
-    live = is_live @ sizes
+    live = np.cumsum([0, *(sizes - np.bincount(last_use, sizes, len(steps)))])
     symbols = np.cumsum([0, *(s.count if s in sources else 0 for s in steps)])
     entries = np.cumsum([0, *sizes])
 
@@ -79,7 +78,7 @@ def plan(form: Form) -> tuple[list[Stage], float]:
     stages, stop = [], len(steps)
     while stop:
         run = steps[start[stop] : stop]
-        before = [steps[index] for index in np.flatnonzero(is_live[start[stop]])]
+        before = [steps[index] for index in np.flatnonzero(last_use[: start[stop]] >= start[stop])]
         stages.append(
             Stage(run, [s for s in run if isinstance(s, Source) and s in sources], before)
         )

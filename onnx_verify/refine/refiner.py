@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_verify.arrays import Array
 from onnx_verify.errors import OverBudget
-from onnx_verify.refine.certificate import certify, plan
+from onnx_verify.refine.certificate import Stage, certify, plan
 from onnx_verify.refine.form import Form
 from onnx_verify.refine.search import Relaxation, tune_lines
 from onnx_verify.refine.tape import Tape
@@ -40,7 +40,7 @@ class Refiner:
         """Tunes the full form until its estimate passes `goal`, or plainly will not."""
         with np.errstate(all="ignore"):
             form = self._form(index, curved=True)
-            if not form.coupled.any():
+            if not (form.coupled.any() and _affordable_stages(form)):
                 return Candidate(form, np.zeros(0), -math.inf)
             relaxation = Relaxation(form, self.workers.options.seed)
             for steps, first_rate, last_rate, cushion in _ROUNDS[:1] if quick else _ROUNDS:
@@ -62,12 +62,9 @@ class Candidate:
 
     def prove(self, goal: float) -> float:
         """A proved bound, or -inf if none above `goal` is in reach."""
-        if not self.estimate > goal:
+        if not (self.estimate > goal and (stages := _affordable_stages(self.form))):
             return -math.inf
         workers = self.form.tape.workers
-        stages, flops = plan(self.form)
-        if flops > _SLOWEST_FLOPS * workers.options.thread_count() * workers.options.seconds_left():
-            return -math.inf
         # The estimate of the largest eigenvalue is from below, so spend a little of the room.
         room = (self.estimate - goal) / (2 * self.diagonal.sum())
         for growth in (min(5e-4, room / 2), min(5e-3, room), min(0.1, 2 * room)):
@@ -79,6 +76,15 @@ class Candidate:
             if bound > goal:
                 return bound
         return -math.inf
+
+
+def _affordable_stages(form: Form) -> list[Stage]:
+    """The certificate's stages, or none if it would not fit in the time and memory left."""
+    stages, flops = plan(form)
+    workers, largest = form.tape.workers, max(stage.size for stage in stages)
+    time = flops / (_SLOWEST_FLOPS * workers.options.thread_count())
+    fits = time < workers.options.seconds_left() and 8 * largest**2 < workers.budget
+    return stages if fits else []
 
 
 def _number(bound: float) -> float:
