@@ -2,9 +2,10 @@
 
     python benchmarks/random_graphs.py [--graphs 10000] [--minutes M]
 
-Every graph gets one of the three norms and all five methods. Every tenth also gets the refined
-bound, and another tenth gets the refined bound and a whole verdict on a grid over two inputs.
-Four in ten also get the rules that `factored` keeps for wide layers.
+Every graph gets one of the three norms, `factored`, `interval`, and one of the other three methods
+in turn. Some also get the rules for wide layers, the refined bound, or a whole verdict against a
+grid over two inputs.
+
 A run that was cut short goes on where it stopped. The exit status is 1 if anything failed.
 """
 
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,27 +29,31 @@ import random_trials as trials
 from random_models import recipes
 
 BATCH = 250
+PUBLISHED = ("expanded", "zonotope", "zonotope-precise")
 
 
 def hold(recipe, radius, norm, turn, folder):
     model, network = trials.load(recipe, folder)
     region = trials.ball(network, radius, norm)
     points = trials.hard_points(network, region)
-    bounded = trials.hold_enclosures(model, network, region, points)
-    counts = Counter({f"bounded by {method}": count for method, count in bounded.items()})
-    if turn % 3 == 0:
+    methods = ["factored", "interval", PUBLISHED[turn % 3]]
+    bounded = trials.hold_enclosures(model, network, region, points, methods)
+    counts = Counter(f"tried by {method}" for method in methods)
+    counts.update({f"bounded by {method}": count for method, count in bounded.items()})
+    if turn % 4 == 2:
+        counts.update(["tried by the rules for wide layers"])
         with trials.as_if_wide():
             trials.hold_enclosures(model, network, region, points, ["factored"])
-            if turn == 9:
-                trials.hold_refinement(network.graph, region, points)
-        counts.update(["also by the rules for wide layers"])
-    if turn == 1:
+    if turn % 20 == 1:
+        counts.update(["tried against a grid"])
         region = trials.ball(network, radius, norm, free=2)
-        points, options = trials.grid(region, 41), replace(trials.OPTIONS, timeout=0.05)
-        counts.update(["against brute force"])
+        effort = "branch" if turn % 40 == 1 else "refine"
+        points = trials.grid(region, 41)
+        options = replace(trials.OPTIONS, effort=effort, timeout=0.3)
         counts += trials.hold_verdicts(network.graph, region, points, options)
-    if turn in (0, 1):
-        refined = trials.hold_refinement(network.graph, region, points)
+    if turn % 20 in (0, 1, 2):
+        with trials.as_if_wide() if turn % 20 == 2 else nullcontext():
+            refined = trials.hold_refinement(network.graph, region, points)
         counts.update(f"refined by {stage}" for stage in refined)
     return counts
 
@@ -67,7 +73,7 @@ def run_batch(number, folder):
     def draw(recipe, radius, norm):
         if recipe in seen or counts["graphs"] == BATCH:
             return
-        turn = counts["graphs"] % 10
+        turn = number * BATCH + counts["graphs"]
         counts.update(["graphs", f"norm {norm}"])
         seen.add(recipe)
         try:

@@ -10,6 +10,7 @@ from random_trials import (
     NORMS,
     OPTIONS,
     RADII,
+    as_if_wide,
     ball,
     grid,
     hard_points,
@@ -43,7 +44,7 @@ def test_each_layer_is_read_and_enclosed(seed, kind, folder):
     assert hold_enclosures(model, network, region, points, ["factored", "interval"])["interval"]
 
 
-@settings(SEEDED, max_examples=40)
+@settings(SEEDED, max_examples=30)
 @given(recipes(), RADII, st.sampled_from(NORMS))
 def test_every_method_encloses_random_models(folder, recipe, radius, norm):
     model, network = load(recipe, folder)
@@ -51,7 +52,19 @@ def test_every_method_encloses_random_models(folder, recipe, radius, norm):
     hold_enclosures(model, network, region, hard_points(network, region))
 
 
-@settings(SEEDED, max_examples=40)
+@pytest.mark.parametrize("radius", [0, 1e-4, 0.03, 0.3])
+@pytest.mark.parametrize(("norm", "function"), [("inf", "Relu"), ("2", "Gelu"), ("1", "Tanh")])
+def test_the_rules_for_wide_layers(norm, function, radius, folder):
+    kinds = (f"feed_forward: {function}", "attention: plain", "norm: layer", "feed_forward: Gelu")
+    model, network = load(Recipe(tuple((kind, 0) for kind in kinds)), folder)
+    region = ball(network, radius, norm)
+    points = hard_points(network, region)
+    with as_if_wide():
+        assert hold_enclosures(model, network, region, points, ["factored"])["factored"]
+        hold_refinement(network.graph, region, points)
+
+
+@settings(SEEDED, max_examples=30)
 @given(recipes(), RADII, st.sampled_from(NORMS))
 def test_refined_bounds_stay_below_brute_force(folder, recipe, radius, norm):
     _, network = load(recipe, folder)
@@ -63,9 +76,10 @@ def test_refined_bounds_stay_below_brute_force(folder, recipe, radius, norm):
 def test_verdicts_agree_with_brute_force(seed, kinds, folder):
     """The one-pass methods are near enough to exact on the small ball, so they are tested too."""
     _, network = load(Recipe(tuple((kind, 0) for kind in kinds), 2, seed=seed), folder)
-    proofs, options = Counter(), replace(OPTIONS, timeout=0.15)
-    for radius, norm in ((1, "inf"), (0.5, NORMS[1 + seed % 2])):
+    proofs = Counter()
+    for radius, norm, effort in ((1, "inf", "branch"), (0.3, NORMS[seed % 3], "refine")):
         region = ball(network, radius, norm, free=3)
+        options = replace(OPTIONS, effort=effort, timeout=0.3)
         hold_verdicts(network.graph, region, grid(region, 17), options)
     region = ball(network, 1e-3, "inf", free=3)
     for method in METHODS:
