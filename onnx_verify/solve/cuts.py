@@ -22,8 +22,8 @@ from onnx_verify.sets.symbols import Source
 from onnx_verify.spec.regions import Ball, Box, Region, Slice
 
 MOST_INPUTS = 1024
-_GAIN = 0.85  # a slab, or its error, must shrink to this share
-_STALLED_WIDTH = 0.3
+_GAIN = 0.8  # a cut must leave at most this share of the width
+_STALLED_WIDTH, _STALLED_ERROR = 0.3, 0.95  # a slab this thin must shed some of its error
 _THINNEST = 1e-4
 
 
@@ -90,7 +90,7 @@ class Cutter:
             if lowest >= level:
                 continue
             error = plane.errors[atom] if plane else math.inf
-            stalled = slab.width < _STALLED_WIDTH and not error < _GAIN * earlier_error
+            stalled = slab.width < _STALLED_WIDTH and not error < _STALLED_ERROR * earlier_error
             if stalled or slab.width < _THINNEST:
                 return -math.inf
             cut = plane and self._cut(plane, atom, level)

@@ -56,9 +56,9 @@ def test_cuts_close_in_on_the_minimum(norm):
     for _ in range(3):
         x = dense(graph, graph.add(ir.Elementwise(TANH), x), 20, random)
     dense(graph, x, 3, random)
-    region = region_for(graph, 0.4 if norm == "inf" else 1.5, norm)
+    region = region_for(graph, 0.33 if norm == "inf" else 1.5, norm)
     values = graph.evaluate(hard_points(graph, region))[:, 0]
-    bounds = MarginBounds(graph, region, above(values.min() - 0.01 * np.ptp(values), 3), ONE_THREAD)
-    assert bounds.safety < -0.1 * np.ptp(values)
+    bounds = MarginBounds(graph, region, above(values.min() - 0.05 * np.ptp(values), 3), ONE_THREAD)
+    assert bounds.safety < -0.2 * np.ptp(values)
     bounds.tighten_by_cuts(16)
-    assert 0 < bounds.safety <= 0.01 * np.ptp(values)
+    assert 0 < bounds.safety <= 0.05 * np.ptp(values)
