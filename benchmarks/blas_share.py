@@ -79,17 +79,11 @@ def passes(args):
     query = Instance(min(args.data.glob("vnnlib/ibp_3_3_8*")), model, options).query(0)
     yield "`ibp_3_3_8`", query.graph, query.region, options
     if args.distilbert:
-        case, ball = (
-            onnx_verify.Case(text="a warm and funny film ."),
-            {"norm": "2", "positions": [4]},
-        )
+        case = onnx_verify.Case(text="a warm and funny film .")
+        ball = {"norm": "2", "positions": [4]}
         setting = setting_of(onnx_verify.load(args.distilbert), case, ball, options)
-        yield (
-            "DistilBERT",
-            setting.subject.network.graph,
-            setting.neighbourhood.ball(0.005),
-            options,
-        )
+        region = setting.neighbourhood.ball(0.005)
+        yield "DistilBERT", setting.subject.network.graph, region, options
 
 
 def main():

@@ -55,7 +55,10 @@ class FactoredDomain(AffineDomain):
         inputs = sum(len(part.present) for part in x.split([self.input_source])[0])
         spared = inputs * self._largest_later() <= self.workers.tensor_entries
         most = max(_FEWEST_KEPT, self._symbol_room() - inputs * spared)
-        if x.symbol_count - inputs * spared <= min(most, _FEW_PER_ENTRY * x.centre.size):
+        # With many layers to come, it pays to shed light symbols before they must go.
+        deep = sum(isinstance(node.operation, ir.Attention) for node in self._later()) > 1
+        few = min(most, _FEW_PER_ENTRY * x.centre.size) if deep else most
+        if x.symbol_count - inputs * spared <= few:
             return x
         return merge_light_symbols(x, most, self.input_source if spared else None)
 

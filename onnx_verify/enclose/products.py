@@ -8,6 +8,7 @@ from onnx_verify.sets import Ellipsoid, Interval, PolyZonotope
 from onnx_verify.sets.symbols import Bilinear
 
 LONGEST_ROW = 96  # past this, an ellipsoid for each row costs more than it gains
+_LEAST_OVERSHOOT = 1.3  # how far an ellipsoid tends to pass the radii that it must reach
 _ROUND_ENOUGH = 0.45  # above this ratio of sizes, the box gave the better margins
 
 
@@ -46,8 +47,13 @@ def enclose_weighted_sum(p: PolyZonotope, v: PolyZonotope) -> PolyZonotope:
     turned = v.turned(ir.Rearrange.transposing(v.shape, (0, 2, 1)))
     radius = _largest_products(p, turned) if is_quick_to_mix(v) else p.radius() @ v.radius()
     heads, queries, width = radius.shape
+    limit = _ROUND_ENOUGH * radius.sum((0, 2))
+    squares = np.einsum("hij,hje->ij", p.radius() ** 2, v.radius() ** 2)
+    if not (_LEAST_OVERSHOOT * np.sqrt(squares).sum(1) < limit).any():
+        error = PolyZonotope.box(p.table, np.zeros(radius.shape), radius)
+        return error.defined_as(Bilinear(p.step, turned.step, radius))
     ellipsoid = _ellipsoid_across_heads(p, v)
-    rounder = ellipsoid.mass < _ROUND_ENOUGH * radius.sum((0, 2))
+    rounder = ellipsoid.mass < limit
     factors = ellipsoid.root * rounder[:, None, None]
     balls = PolyZonotope.row_balls(p.table, np.zeros((queries, heads * width)), factors)
     by_heads = balls.map(ir.Rearrange.transposing((queries, heads, width), (1, 0, 2)))

@@ -60,8 +60,9 @@ class Ellipsoid:
                     workers.options.check_deadline()
                     add(slice(start, start + step), block)
 
-        step = max(piece_rows((width,), multiple_of=span), span * -(-2 * width // span))
-        workers.lanes(len(masses), piece_rows((min(step, len(part.values)), width)), work)
+        step = span * -(-max(128, 2 * width) // span)
+        in_cache = piece_rows((min(step, len(part.values)), width))
+        workers.lanes(len(masses), min(in_cache, -(-len(masses) // 2)), work)
         return cls(masses.reshape(rows), grams.reshape(*rows, width, width))
 
     def __add__(self, other: "Ellipsoid") -> "Ellipsoid":

@@ -30,7 +30,7 @@ def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> Po
     stays[order] = (np.cumsum(costs[order]) <= most) & (left > _NEGLIGIBLE_MASS * left[0])
 
     saving = costs[~stays & (mass > 0)].sum() - x.centre.size
-    if saving < max(x.centre.size / 2, min(x.symbol_count / 3, most / 2)):
+    if saving < max(x.centre.size / 2, min(x.symbol_count, most) / 3):
         return x
 
     parts, merged = list(kept), x.ellipsoid_of([])

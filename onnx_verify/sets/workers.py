@@ -56,13 +56,12 @@ class Workers:
         """Up to this many, a pass over one tensor's generators is not worth avoiding."""
         return min(_QUICK_ENTRIES, self.tensor_entries)
 
-    def free_bytes(self) -> int:
-        """The growth of the process shows the temporaries that are not counted one by one."""
-        return self.budget - max(sum(list(self._held.values())), resident_memory() - self._base)
-
     def require(self, size: int) -> None:
-        if size >= _COUNTED_BYTES and size > (free := self.free_bytes()):
-            needed = self.budget - free + size
+        """The growth of the process shows the temporaries that are not counted one by one."""
+        needed = size + sum(list(self._held.values()))
+        if size > self.budget / 200:
+            needed = max(needed, size + resident_memory() - self._base)
+        if size >= _COUNTED_BYTES and needed > self.budget:
             raise OverBudget(
                 f"the bounds need at least {needed / 2**20:.0f} MB of memory, "
                 f"and the budget leaves them {self.budget / 2**20:.0f} MB"
