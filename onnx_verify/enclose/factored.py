@@ -57,7 +57,7 @@ class FactoredDomain(AffineDomain):
         most = max(_FEWEST_KEPT, self._symbol_room() - inputs * spared)
         # With many layers to come, it pays to shed light symbols before they must go.
         deep = sum(isinstance(node.operation, ir.Attention) for node in self._later()) > 1
-        few = min(most, _FEW_PER_ENTRY * x.centre.size) if deep else most
+        few = min(most, _FEW_PER_ENTRY * x.centre.size) if deep else 1.5 * most
         if x.symbol_count - inputs * spared <= few:
             return x
         return merge_light_symbols(x, most, self.input_source if spared else None)
