@@ -81,7 +81,8 @@ class Cutter:
         first = self._cut(self.plane, atom, level) or self._whole(atom)
         if first is None:
             return -math.inf
-        slabs = [first] if first.width < 2 * _GAIN else first.halves()[::-1]
+        slabs = [first] if first.width < 2 * _GAIN else first.halves()
+        # The half away from the corner comes first: if cuts must fail, it shows there soonest.
         pending = [(slab, math.inf) for slab in slabs]
         while pending and len(pending) <= most_passes:
             most_passes -= 1
@@ -94,7 +95,7 @@ class Cutter:
             if stalled or slab.width < _THINNEST:
                 return -math.inf
             cut = plane and self._cut(plane, atom, level)
-            slabs = [cut] if cut and cut.width < _GAIN * slab.width else slab.halves()[::-1]
+            slabs = [cut] if cut and cut.width < _GAIN * slab.width else slab.halves()
             pending += [(part, error) for part in slabs]
         return -math.inf if pending else level
 

@@ -115,11 +115,8 @@ class _Search:
             if radius > self.radii.proved:
                 bounds.certify()
                 self._accept(radius, bounds, "parabolas")
-        for share in (0.85, 0.5):  # of the way up to where cuts have failed, in logarithms
-            if (1 + 3 * self.precision) * self.radii.proved < self.failed_cut < math.inf:
-                low = self.radii.proved or bracket.low
-                if self._cut(low * (self.failed_cut / low) ** share):
-                    break
+        if 0 < (1 + 3 * self.precision) * self.radii.proved < self.failed_cut < math.inf:
+            self._cut(self.radii.proved**0.3 * self.failed_cut**0.7)
         if self.options.effort == "branch" and self.options.method == "factored":
             self._branch()
 
