@@ -31,7 +31,7 @@ def run_batch(
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs must be at least 1, not {jobs}")
     if scheduler is not None and find_spec("distributed") is None:
-        raise InputError("--scheduler needs Dask: pip install 'onnx-verify[cluster]'")
+        raise InputError("--scheduler needs Dask: pip install 'dask[distributed]'")
     capped = [replace(each, timeout=min(each.timeout, options.timeout)) for each in instances]
     try:
         record = Record(folder, capped, stamps_of(capped, options))

@@ -20,6 +20,7 @@ def tune_lines(form: Form, steps: int, goal: float) -> float:
             form.unfold(exact=True)
             if form.apart() > goal:
                 break
+            form.unfold()
         form.tune(form.tape.lowest_corner(form.linear), {}, 0.5 * 0.04 ** (step / steps))
     form.unfold(exact=True)
     return form.apart()

@@ -20,7 +20,7 @@ Cell: TypeAlias = Element | str | float | None
 def check_writable(path: Path) -> None:
     """Finds before a long query what would stop its report afterwards."""
     if find_spec("matplotlib") is None:
-        raise InputError("--report needs matplotlib: pip install 'onnx-verify[report]'")
+        raise InputError("--report needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"the report's name must end in .html, and {path} does not")
     if path.is_dir() or not os.access(path.parent, os.W_OK):

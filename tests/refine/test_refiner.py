@@ -64,6 +64,14 @@ def test_transformers_are_refined_soundly(norm, true_norm):
     assert max(bounds) <= graph.evaluate(hard_points(graph, region))[:, 0].min()
 
 
+def test_lines_go_on_when_only_their_rough_bound_reaches_the_goal():
+    graph = transformer(norm=False, function=functions.GELU)
+    refiner = Refiner(propagate(graph, region_for(graph, 0.05), ONE_THREAD)[1])
+    best = refiner.by_lines(0, np.inf)
+    for gap in (-1e-3, -1e-5, 0, 1e-5):
+        assert refiner.by_lines(0, best + gap) >= best + min(gap, 0)
+
+
 def test_a_product_is_kept_exactly():
     """x·y - x·y is zero, which no forward pass can see."""
     graph = ir.Graph((2,))

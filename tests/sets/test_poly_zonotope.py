@@ -80,7 +80,7 @@ def test_two_threads_give_the_same_set():
 
 
 def test_memory_is_counted_while_arrays_live():
-    workers = Workers(Options(memory=3 << 20))
+    workers = Workers(Options(memory=24 << 20))  # far less than the process, so it gets an eighth
     held = workers.zeros((1 << 18,))
     with pytest.raises(OverBudget, match="4 MB"):
         workers.zeros((1 << 18,))
