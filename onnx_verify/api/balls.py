@@ -15,8 +15,8 @@ from onnx_verify.api.samples import Input, as_case
 from onnx_verify.errors import InputError
 from onnx_verify.options import Options
 from onnx_verify.solve import Outcome, Query, Radii, decide, search_radius
+from onnx_verify.solve.query import is_one_pass
 from onnx_verify.solve.result import RadiusResult, Result
-from onnx_verify.solve.union import is_one_pass
 from onnx_verify.spec.vocabulary import by_distance, sentences_within
 
 

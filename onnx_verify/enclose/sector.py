@@ -50,7 +50,7 @@ class RoundError:
         matrices = x.table.workers.fill(len(scales), (width, width), 1, matrix)
         root = Ellipsoid.of_matrix(matrices.reshape(*x.shape[:-1], width, width)).root
         image = replace(x, parts=others).map(dense)
-        cover = PolyZonotope.row_balls(x.table, image.centre, root)
+        cover = PolyZonotope.row_balls(x.table.aside(), image.centre, root)
         return replace(image, parts=image.parts + cover.parts)
 
 

@@ -246,5 +246,5 @@ def _combine_within_budget(
             else:
                 by_source[part.source].append((operation, part))
     parts = [combine(group, shape, workers) for group in by_source.values()]
-    cover = PolyZonotope.box(table, np.zeros(shape), radius).parts if boxed else ()
+    cover = PolyZonotope.box(table.aside(), np.zeros(shape), radius).parts if boxed else ()
     return (*(part for part in parts if part), *cover)

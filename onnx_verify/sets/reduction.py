@@ -41,5 +41,5 @@ def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> Po
             parts.append(heavy)
         if light := part.only(~chosen, workers):
             merged += Ellipsoid.around(light, workers)
-    cover = PolyZonotope.row_balls(x.table, x.centre, merged.root)
+    cover = PolyZonotope.row_balls(x.table.aside(), x.centre, merged.root)
     return replace(x, parts=(*parts, *cover.parts))

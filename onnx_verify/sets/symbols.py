@@ -122,3 +122,7 @@ class Symbols:
     workers: Workers
     tape: list[Step] = field(default_factory=list)
     definitions: dict[Step, Definition] = field(default_factory=dict)
+
+    def aside(self) -> "Symbols":
+        """For symbols that only cover others, which stay on the tape. These need no record."""
+        return Symbols(self.workers)

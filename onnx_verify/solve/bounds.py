@@ -14,7 +14,7 @@ from onnx_verify.options import Options
 from onnx_verify.refine import Candidate, Refiner
 from onnx_verify.sets import Interval
 from onnx_verify.solve.cuts import Cutter
-from onnx_verify.solve.query import margin_graph
+from onnx_verify.solve.query import is_one_pass, margin_graph
 from onnx_verify.spec.conditions import Condition
 from onnx_verify.spec.regions import Region
 
@@ -49,7 +49,7 @@ class MarginBounds:
         self.proved = np.where(np.isfinite(proved), proved, -np.inf)
         self.formula = condition.formula
         self._at_middle = extended.evaluate(region.middle()[None])[0]
-        refinable = options.method == "factored" and options.effort != "forward"
+        refinable = not is_one_pass(options)
         self._refiner = Refiner(margins) if refinable else None
         self._cutter = None
         if refinable and isinstance(domain, AffineDomain):

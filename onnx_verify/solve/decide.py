@@ -9,7 +9,7 @@ from onnx_verify.attack import attack
 from onnx_verify.errors import NoBound, OutOfTime
 from onnx_verify.options import Options
 from onnx_verify.solve.bounds import MarginBounds
-from onnx_verify.solve.query import Outcome, Query, Verdict, margin_graph
+from onnx_verify.solve.query import Outcome, Query, Verdict, is_one_pass, margin_graph
 from onnx_verify.spec.regions import Ball, Box, Region, Searchable
 
 # Symbols times neurons, up to which a forward pass is quick enough to come before branching.
@@ -48,8 +48,7 @@ class _Attempt:
         return self.point is None and not self.safety > 0
 
     def run(self) -> None:
-        method, effort = self.options.method, self.options.effort or "branch"
-        one_pass = method != "factored" or effort == "forward"
+        one_pass, effort = is_one_pass(self.options), self.options.effort or "branch"
         self._attack(0)
         if not self.is_open and not one_pass:
             return

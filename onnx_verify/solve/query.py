@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx_verify import ir
 from onnx_verify.arrays import Array
+from onnx_verify.options import Options
 from onnx_verify.spec.conditions import Condition
 from onnx_verify.spec.regions import Region
 
@@ -46,6 +47,11 @@ class Outcome:
     point: Array | None = None
     stage: str = ""
     reason: str = ""
+
+
+def is_one_pass(options: Options) -> bool:
+    """Whether the bounds of one forward pass are asked for, whatever the verdict."""
+    return options.method != "factored" or options.effort == "forward"
 
 
 def margin_graph(graph: ir.Graph, condition: Condition) -> ir.Graph:

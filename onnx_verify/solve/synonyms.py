@@ -14,13 +14,12 @@ from onnx_verify.options import Options
 from onnx_verify.sets import Interval
 from onnx_verify.solve.bounds import MarginBounds
 from onnx_verify.solve.decide import Progress
-from onnx_verify.solve.query import Outcome, Verdict
+from onnx_verify.solve.query import Outcome, Verdict, is_one_pass
 from onnx_verify.solve.synonym_bounds import bound_picks
 from onnx_verify.solve.synonym_check import check_picks
 from onnx_verify.solve.synonym_frames import Frame
 from onnx_verify.solve.synonym_picks import Picks
 from onnx_verify.solve.synonym_search import Flipped, Runner, greedy_search
-from onnx_verify.solve.union import is_one_pass
 
 _FEW = 200  # sentences that are run without a search first
 _FIRST_PASS = 2000  # what a pass is taken to cost, in sentences, until one has been timed

@@ -10,16 +10,11 @@ from onnx_verify.attack import attack
 from onnx_verify.errors import OutOfTime
 from onnx_verify.options import Options
 from onnx_verify.solve.decide import Progress, decide
-from onnx_verify.solve.query import Outcome, Query, margin_graph
+from onnx_verify.solve.query import Outcome, Query, is_one_pass, margin_graph
 from onnx_verify.spec.regions import Searchable
 
 _ATTACK_SHARE = 0.1
 _PRECEDENCE = ("falsified", "timeout", "unknown", "verified")
-
-
-def is_one_pass(options: Options) -> bool:
-    """Whether the bounds of one forward pass are asked for, whatever the verdict."""
-    return options.method != "factored" or options.effort == "forward"
 
 
 def decide_each(
