@@ -11,6 +11,7 @@ from onnx_verify.enclose.expanded import ExpandedDomain
 from onnx_verify.enclose.factored import FactoredDomain
 from onnx_verify.enclose.interval import IntervalDomain
 from onnx_verify.enclose.zonotope import ZonotopeDomain
+from onnx_verify.errors import NoBound
 from onnx_verify.options import Method, Options
 from onnx_verify.spec.regions import Region
 
@@ -33,7 +34,10 @@ def propagate(
     `observe(domain, value, enclosure)` sees every value, the input included, before it is freed.
     """
     domain = DOMAINS[options.method](graph, options)
-    return domain, run(domain, region, observe)
+    try:
+        return domain, run(domain, region, observe)
+    except np.linalg.LinAlgError as error:
+        raise NoBound("rounding left an ellipsoid with no finite shape") from error
 
 
 def run(domain: Domain[Enclosure], region: Region, observe: Observer | None = None) -> Enclosure:
