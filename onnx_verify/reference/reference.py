@@ -57,20 +57,13 @@ def _opened(model: Model, inner: Mapping[str, Array], outputs: Iterable[str]) ->
 class Reference:
     """Runs what `network` was made from. Sessions are shared by all networks of a model."""
 
-    def __init__(
-        self,
-        model: Model,
-        network: Network,
-        feed: Mapping[str, Any] | None = None,
-        threads: int = 1,
-    ) -> None:
+    def __init__(self, model: Model, network: Network, *, threads: int = 1) -> None:
         self._model, self._network, self._threads = model, network, threads
-        self._feed = self._typed({**network.feed, **(feed or {})})
         self._inner = {n: like for n, like in network.tensors.items() if n not in network.feed}
 
     def run(self, point: Array, tensors: Sequence[str] = ()) -> Run:
         """The model with its perturbed tensor set to `point`, rounded to the model's type."""
-        feed = dict(self._feed)
+        feed = dict(self._network.feed)
         for name, value in self._network.split(point).items():
             if name in self._inner:
                 feed.update(zip(_switched(name), (np.zeros((), value.dtype), value), strict=True))
@@ -80,15 +73,11 @@ class Reference:
 
     def run_feed(self, feed: Mapping[str, Any], tensors: Sequence[str] = ()) -> Run:
         """The whole model on real inputs. Those that are left out keep their values."""
-        inputs = {**self._feed, **self._typed(feed)}
+        inputs = {**self._network.feed, **self._typed(feed)}
         for name, like in self._inner.items():
             switch = np.ones((), like.dtype), np.zeros((1,) * like.ndim, like.dtype)
             inputs.update(zip(_switched(name), switch, strict=True))
         return self._run(inputs, tensors)
-
-    def outputs(self, points: Array) -> Array:
-        """What `network.graph.evaluate` should give for a batch of points."""
-        return np.array([self.run(point).outputs for point in points])
 
     def _typed(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         inputs = (info for info in self._model.inputs if info.name in feed)
