@@ -1,4 +1,7 @@
-"""The default `radius` search round one word of the SST sentences, against its own attack."""
+"""The default `radius` search round one word of the SST sentences, against its own attack.
+
+A case that the attack breaks at no radius is left out of the means.
+"""
 
 import math
 import sys
@@ -37,12 +40,14 @@ def main():
                 path, ids = args.data / f"{model}.onnx", case["input_ids"]
                 subject = Subject(model, case["id"], path, ids, position=case["position"])
                 rows.add(model=model, id=case["id"], **search(subject))
-        if done := rows.where(model=model):
+        if done := [row for row in rows.where(model=model) if row["attack"]]:
             radius, attack, *costs = (fmean(float(row[key]) for row in done) for key in VALUES)
             lines.append(
                 [f"`{model}`", len(done), radius, attack, f"{radius / attack:.1%}", *costs]
             )
-    print(markdown(["Model", "Cases", "Proved", "Attack", "Share", "Passes", "CPU s"], lines))
+    print(
+        markdown(["Model", "Cases broken", "Proved", "Attack", "Share", "Passes", "CPU s"], lines)
+    )
 
 
 if __name__ == "__main__":
