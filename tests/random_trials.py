@@ -65,7 +65,7 @@ def hold_enclosures(model, network, region, points, methods=METHODS):
     graph, bounded = with_output_sums(network.graph, 0), Counter()
     for method in methods:
         found = Enclosures(graph, graph.output, region, points, replace(OPTIONS, method=method))
-        for value, held in enumerate(found.held):
+        for value, held in found.held.items():
             excess = max(held.outside.max(), held.adrift.max())
             assert not excess, f"{method}: value {value} is out by {excess}"
         bounded[method] += found.bounds is not None and found.bounds.is_finite()

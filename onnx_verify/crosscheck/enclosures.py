@@ -53,11 +53,17 @@ def with_output_sums(graph: ir.Graph, seed: int) -> ir.Graph:
     return extended
 
 
+def _is_plumbing(node: ir.Node) -> bool:
+    return not node.tensor and isinstance(node.operation, ir.Rearrange | ir.Scale | ir.Shift)
+
+
 class Enclosures:
     """One pass of a method, with the points evaluated alongside. Only live values are kept.
 
     Attributes:
-        held: One for each value that got an enclosure, from the input on.
+        held: By value. One that only moves, scales or shifts another, and is no tensor of the
+            model, is left out: a fault in it shows in the next.
+        reached: The last value that got an enclosure.
         bounds: Those of the value `output`, if the pass got so far.
         stopped: Why the pass ended early, if it did.
     """
@@ -69,7 +75,8 @@ class Enclosures:
         self._live, self._last_uses = {0: points}, graph.last_uses()
         self._noise = np.zeros(graph.output + 1)
         self._measured: set[int] = set()
-        self.held: list[Held] = []
+        self.held: dict[int, Held] = {}
+        self.reached = -1
         self.bounds: Interval | None = None
         self.stopped = ""
         try:
@@ -79,20 +86,20 @@ class Enclosures:
         self._live.clear()
 
     def _observe(self, domain: Domain[Any], value: int, enclosure: Any) -> None:
-        samples, bounds = self._evaluate(value), domain.bounds(enclosure)
-        fixed = domain.bounds_at(enclosure, self._points)
+        samples, self.reached = self._evaluate(value), value
+        if 0 < value != self._output and _is_plumbing(self._graph.nodes[value - 1]):
+            return
+        bounds, fixed = domain.bounds(enclosure), domain.bounds_at(enclosure, self._points)
         # Moving the input symbols can cancel a large centre, and leave its rounding behind.
         magnitude = np.fmax(bounds.magnitude, fixed.magnitude.max(0))
         finite = np.isfinite(samples)
         highest = samples.max(0, where=finite, initial=-np.inf)
         spread = np.maximum(highest - samples.min(0, where=finite, initial=np.inf), 0)
-        self.held.append(
-            Held(
-                float(np.nan_to_num(np.mean(bounds.high - bounds.low), nan=np.inf, posinf=np.inf)),
-                float(spread.mean()),
-                self._excess(value, samples, bounds, bounds.magnitude),
-                self._excess(value, samples, fixed, magnitude),
-            )
+        self.held[value] = Held(
+            float(np.nan_to_num(np.mean(bounds.high - bounds.low), nan=np.inf, posinf=np.inf)),
+            float(spread.mean()),
+            self._excess(value, samples, bounds, bounds.magnitude),
+            self._excess(value, samples, fixed, magnitude),
         )
         if value == self._output:
             self.bounds = bounds

@@ -100,7 +100,7 @@ def _try(
     faults = np.zeros((graph.output + 1, len(_FAULTS), len(points)))
     faults[: network.graph.output + 1, 0] = agreement.mismatches().T
     enclosures = Enclosures(graph, network.graph.output, region, points, options)
-    for value, held in enumerate(enclosures.held):
+    for value, held in enclosures.held.items():
         faults[value, 1:] = held.outside, held.adrift
     return _Trial(points, agreement, enclosures, faults)
 
@@ -130,11 +130,11 @@ def _first_failure(graph: ir.Graph, trials: Sequence[_Trial]) -> tuple[str, Arra
 def _layers(graph: ir.Graph, trials: Sequence[_Trial]) -> Iterator[LayerCheck]:
     """The input, the output, the model's own tensors, and the values between them that matter."""
     for value in range(graph.output + 1):
-        held = [t.enclosures.held[value] for t in trials if value < len(t.enclosures.held)]
+        held = [t.enclosures.held[value] for t in trials if value in t.enclosures.held]
         violations = sum(int(trial.faults[value].any(0).sum()) for trial in trials)
         if 0 < value < graph.output and not violations:
             node = graph.nodes[value - 1]
-            if not node.tensor and isinstance(node.operation, ir.Linear | ir.Shift | ir.Add):
+            if not node.tensor and isinstance(node.operation, ir.Linear | ir.Add):
                 continue
         if held:
             bound = sum(each.bound_width for each in held) / len(held)
@@ -146,7 +146,7 @@ def _layers(graph: ir.Graph, trials: Sequence[_Trial]) -> Iterator[LayerCheck]:
 def _gaps(graph: ir.Graph, trials: Sequence[_Trial]) -> Iterator[str]:
     if overflows := sum(trial.agreement.overflows for trial in trials):
         yield f"the model gives NaN or an infinity at {overflows} points; values before it count"
-    shortest = min((trial.enclosures for trial in trials), key=lambda each: len(each.held))
+    shortest = min((trial.enclosures for trial in trials), key=lambda each: each.reached)
     if shortest.stopped:
-        name, _ = _describe(graph, len(shortest.held))
+        name, _ = _describe(graph, shortest.reached + 1)
         yield f"no bounds were checked from {name or 'the outputs'} on: {shortest.stopped}"

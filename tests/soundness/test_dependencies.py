@@ -35,4 +35,5 @@ def test_every_signed_sum_of_the_results_is_enclosed(name):
         box = Box(centre - radius, centre + radius)
         found = Enclosures(graph, graph.output, box, grid(box, 5), replace(OPTIONS, method=method))
         assert not found.stopped
-        assert not any(held.outside.any() or held.adrift.any() for held in found.held), method
+        for held in found.held.values():
+            assert not (held.outside.any() or held.adrift.any()), method

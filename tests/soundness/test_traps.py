@@ -45,6 +45,12 @@ def attention(b, after_scores=None, after_softmax=None):
     return b.MatMul(after_softmax(weights) if after_softmax else weights, values)
 
 
+def rare_key(b):
+    """The centre of the first weight's enclosure is well above its weight at the centre."""
+    query = b.Add(b.Mul(b.Gather("x", [1], axis=1), 1e-3), 1.0)
+    return b.MatMul(b.Softmax(b.Add(b.MatMul(query, "x"), [-6.0, 0.0])), np.negative(COLUMN))
+
+
 def sharp(b, gain):
     scores = b.Mul(b.MatMul(b.Transpose("x"), "x"), gain)
     return b.MatMul(b.Softmax(scores), b.Transpose("x"))
@@ -64,6 +70,7 @@ TRAPS = {
         lambda b: attention(b, after_softmax=lambda p: b.Where([False, True], p, 0.0)),
         box(-1, 1),
     ),
+    "a weight that is off its enclosure's centre": (rare_key, box([-0.5, 0], [0.5, 0])),
     "weights far from the centre's": (lambda b: sharp(b, 2.0), box([-1, 0.2], [2, 1])),
     "weights that fall back to intervals": (lambda b: sharp(b, 300.0), box([-1, 0.2], [2, 1])),
     "scores that do not move": (lambda b: sharp(b, 1.0), box(0.5, 0.5)),
