@@ -83,7 +83,8 @@ class InputTree(Tree):
         """How much of what the bound loses is due to each input, for each unit of its width.
 
         Each unit loses its coefficient times the gap between its lines. That is shared among the
-        inputs as they move the unit's argument.
+        inputs as they move the unit's argument. Every layer gets the same say, because an early one
+        also widens the ranges of all later ones, which its coefficients do not show.
         """
         inputs, count = plane.slopes.shape
         widths = (relaxation.ranges.box_high - relaxation.ranges.box_low).astype(np.float32)
@@ -96,6 +97,7 @@ class InputTree(Tree):
             jacobian = jacobian.reshape(-1, inputs, count)
             sizes = np.abs(jacobian)
             loss = np.abs(tuned.coefficients[layer.span]) * lines.gap
+            loss /= loss.sum(0) + 1e-30
             loss /= np.einsum("unb,nb->ub", sizes, widths) + 1e-30
             influence += np.einsum("unb,ub->nb", sizes, loss)
             jacobian *= lines.chord[:, None]
