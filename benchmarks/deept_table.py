@@ -2,7 +2,7 @@
 
 from statistics import fmean, median
 
-from radii import METHODS, NORMS, Study, Subject, parser, read_jsonl
+from radii import METHODS, NORMS, ONE_STEP, Study, Subject, parser, read_jsonl
 from tables import markdown
 
 BASELINE = "zonotope"
@@ -41,7 +41,7 @@ def lines(study, layers):
             cells = {"model": f"centred_{depth}", "norm": norm}
             baseline = study.column("radius", **cells, method=BASELINE)
             attack = study.column("radius", **cells, method="attack")
-            for method in [*METHODS, "attack"]:
+            for method in [*METHODS, ONE_STEP, "attack"]:
                 radii = study.column("radius", **cells, method=method)
                 if not (cases := radii.keys() & baseline.keys()):
                     continue
@@ -60,7 +60,10 @@ def main():
     arguments.add_argument("--norms", nargs="+", choices=NORMS, default=["inf", "2", "1"])
     arguments.add_argument("--cases", type=int, help="only so many of the shortest sentences")
     arguments.add_argument(
-        "--methods", nargs="*", choices=METHODS, default=[BASELINE, "factored --effort forward"]
+        "--methods",
+        nargs="*",
+        choices=[*METHODS, ONE_STEP],
+        default=[BASELINE, "factored --effort forward"],
     )
     arguments.add_argument("--precision", type=float, default=0.01, help="relative, of a radius")
     args = arguments.parse_args()

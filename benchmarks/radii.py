@@ -17,6 +17,7 @@ from onnx_verify.graph import load_model, specialise
 from onnx_verify.options import Options
 from onnx_verify.reference import Reference
 from onnx_verify.solve import Query, Radii, decide, margin_graph, search_radius
+from onnx_verify.solve.radius import PRECISION
 from onnx_verify.spec.conditions import Condition
 from onnx_verify.spec.regions import Neighbourhood
 
@@ -31,6 +32,8 @@ METHODS = {
     "factored --effort forward": ONE_PASS,
     "factored": replace(ONE_PASS, effort="refine"),
 }
+# Where a search with refinement takes too long: a lower bound on what it would find.
+ONE_STEP, STEP = "factored, one step", 1.08
 
 load = functools.cache(load_model)
 
@@ -89,11 +92,11 @@ class Subject:
         found = search_radius(*query, known=Radii(broken=broken), guess=guess, precision=precision)
         return found.proved, (time.process_time() - start) / found.propagations
 
-    def seconds(self, options, radius):
-        """The CPU time of one query, with no attack."""
+    def query(self, options, radius):
+        """Whether one query with no attack proves the radius, and its CPU seconds."""
         start = time.process_time()
-        decide(Query(self.graph, self.neighbourhood.ball(radius), self.condition), options)
-        return time.process_time() - start
+        query = Query(self.graph, self.neighbourhood.ball(radius), self.condition)
+        return decide(query, options.started()).verdict == "verified", time.process_time() - start
 
 
 @dataclass
@@ -102,7 +105,7 @@ class Study:
 
     name: str
     seconds: float
-    precision: float = 0.01
+    precision: float = PRECISION
 
     def __post_init__(self):
         self.rows = Rows(self.name, ["model", "id", "norm", "method"], ["radius", "seconds"])
@@ -117,10 +120,19 @@ class Study:
         start, options = time.process_time(), options or METHODS.get(method)
         if method == "attack":
             radius, seconds = subject.attack(), time.process_time() - start
-        else:
+        elif method == ONE_STEP:
+            if (radius := self.radius(subject, "factored --effort forward", guess)) is None:
+                return None
+            proved, seconds = subject.query(replace(METHODS["factored"], timeout=60), STEP * radius)
+            radius *= STEP if proved else 1
+        elif options.effort == "forward":
             # Above the attack's radius, so that a false proof would show in `check`.
             limit = 1.05 * self.radius(subject, "attack")
             radius, seconds = subject.prove(options, limit, guess, self.precision)
+        else:  # just as the `radius` command searches
+            radius, seconds = subject.prove(
+                options, self.radius(subject, "attack"), None, PRECISION
+            )
         self.rows.add(**subject.key, method=method, radius=radius, seconds=round(seconds, 4))
         spent = time.process_time() - start
         print(*subject.key.values(), method, f"{radius:.5g} ({spent:.1f} s)", file=sys.stderr)

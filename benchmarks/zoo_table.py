@@ -102,7 +102,7 @@ def measure(study, times, subject, options):
         if time.monotonic() > study.deadline:
             return None
         for method, radius in radii.items():
-            times.add(**key, method=method, seconds=subject.seconds(options[method], radius))
+            times.add(**key, method=method, seconds=subject.query(options[method], radius)[1])
     seconds = {method: float(times.get(**key, method=method)["seconds"]) for method in options}
     radii["attack"] = study.radius(subject, "attack")
     return Measured(radii, seconds, subject.network.centre.size)
