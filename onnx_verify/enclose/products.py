@@ -72,14 +72,14 @@ def _ellipsoid_across_heads(p: PolyZonotope, v: PolyZonotope) -> Ellipsoid:
     p.table.workers.require(32 * len(weights) * values[0].size)
     gram = weights.transpose(2, 3, 0, 1) @ blocks.reshape(heads, heads, keys, -1)
     gram = gram.reshape(heads, heads, -1, width, width).transpose(2, 0, 3, 1, 4)
-    return Ellipsoid(masses.sum(1), gram.reshape(-1, *values.shape[1:]))
+    return Ellipsoid(masses.sum(1), gram.reshape(-1, *values.shape[1:]), p.table.workers)
 
 
 def _largest_products(a: PolyZonotope, b: PolyZonotope) -> Array:
     """The smaller of `Σ_k radius(δa_k) radius(δb_k)` and the ellipsoids' bound."""
     radius: Array = a.radius() @ b.radius().mT
     if 1 < a.shape[-1] <= LONGEST_ROW and radius.any():
-        return np.minimum(radius, a.ellipsoid().largest_products(b.ellipsoid(), a.table.workers))
+        return np.minimum(radius, a.ellipsoid().largest_products(b.ellipsoid()))
     return radius
 
 

@@ -8,7 +8,8 @@ from onnx_verify import ir
 from onnx_verify.arrays import Array
 from onnx_verify.enclose.elementwise import line_and_rest, line_with_error
 from onnx_verify.enclose.remainder import secant_spread
-from onnx_verify.sets import Ellipsoid, Interval, PolyZonotope
+from onnx_verify.sets import Interval, PolyZonotope
+from onnx_verify.sets.ellipsoid import finite, matrix_root
 from onnx_verify.sets.interval import ROUNDING_PAD
 from onnx_verify.sets.part import Part
 
@@ -40,17 +41,18 @@ class RoundError:
             return None
         scales, width = own[0].values.reshape(self.axes.shape), dense.weight.shape[1]
 
-        def matrix(piece: slice) -> Array:
+        def root(piece: slice) -> Array:
             row, columns = piece.start, self.columns[piece.start]
             straight = dense.weight * (scales[row] * self.axes[row])[:, None]
             turned = dense.weight[columns] * scales[row, columns, None]
             both = straight.T @ straight, turned.T @ self.matrices[row] @ turned
-            return (Ellipsoid.of_matrix(both[0]) + Ellipsoid.of_matrix(both[1])).matrix
+            first, second = (np.sqrt(abs(np.trace(each))) + 1e-150 for each in both)
+            return matrix_root(finite((first + second) * (both[0] / first + both[1] / second)))
 
-        matrices = x.table.workers.fill(len(scales), (width, width), 1, matrix)
-        root = Ellipsoid.of_matrix(matrices.reshape(*x.shape[:-1], width, width)).root
+        roots = x.table.workers.fill(len(scales), (width, width), 1, root)
         image = replace(x, parts=others).map(dense)
-        cover = PolyZonotope.row_balls(x.table.aside(), image.centre, root)
+        factors = roots.reshape(*image.shape, width)
+        cover = PolyZonotope.row_balls(x.table.aside(), image.centre, factors)
         return replace(image, parts=image.parts + cover.parts)
 
 

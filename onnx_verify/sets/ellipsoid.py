@@ -1,12 +1,14 @@
 """Ellipsoids round the rows of a set."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from onnx_verify.arrays import Array
+from onnx_verify.arrays import Array, Shape
 from onnx_verify.errors import NoBound
 from onnx_verify.sets.interval import Interval
 from onnx_verify.sets.part import Part
@@ -14,6 +16,8 @@ from onnx_verify.sets.workers import Workers, piece_rows
 
 _JITTER = 1e-11
 _EIGENVALUE_WORK = 1e9
+
+_Batch = list[tuple[Array, int]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,62 +32,63 @@ class Ellipsoid:
 
     mass: Array
     gram: Array
+    workers: Workers
 
     @classmethod
-    def of_matrix(cls, matrix: Array) -> "Ellipsoid":
-        mass = np.sqrt(np.maximum(np.einsum("...ii->...", matrix), 0))
-        return cls(mass, matrix / np.where(mass > 0, mass, 1)[..., None, None])
+    def around(
+        cls, parts: Iterable[Part], shape: Shape, workers: Workers, scale: Array | None = None
+    ) -> "Ellipsoid":
+        """Holds the deviation that the parts add up to, each entry multiplied by `scale`."""
+        count, width = math.prod(shape[:-1]), shape[-1]
+        scales = None if scale is None else scale.reshape(count, width)
+        masses, grams = np.zeros(count), workers.zeros((count, width, width))
+        step = max(128, 2 * width)
 
-    @classmethod
-    def around(cls, part: Part, workers: Workers, scale: Array | None = None) -> "Ellipsoid":
-        """Holds the part's deviation, each entry multiplied by `scale`."""
-        part = part.by_rows(workers)
-        *rows, width = part.shape
-        span = part.span
-        workers.require(32 * part.values[0].size * width)
-        flat = part.values.reshape(len(part.values), -1, width)
-        scales = None if scale is None else scale.reshape(-1, width)
-        masses, grams = np.zeros(flat.shape[1]), np.zeros((flat.shape[1], width, width))
+        def add(batch: _Batch, rows: slice) -> None:
+            workers.options.check_deadline()
+            values = np.concatenate([values[:, rows] for values, _ in batch])
+            if scales is not None:
+                values *= scales[rows]
+            sizes = np.concatenate([np.full(len(each) // span, span) for each, span in batch])
+            squares = np.einsum("nrk,nrk->nr", values, values)
+            weights = np.sqrt(np.add.reduceat(squares, np.cumsum(sizes) - sizes))
+            factors = 1 / np.sqrt(np.where(weights > 0, weights, np.inf))
+            values *= np.repeat(factors, sizes, axis=0)[..., None]
+            masses[rows] += weights.sum(0)
+            grams[rows] += np.moveaxis(values, 0, -1) @ np.moveaxis(values, 0, -2)
 
-        def add(slots: slice, block: slice) -> None:
-            values = flat[slots, block] if scales is None else flat[slots, block] * scales[block]
-            squares = np.einsum("n...k,n...k->n...", values, values)
-            weights = np.sqrt(squares.reshape(-1, span, squares.shape[1]).sum(1))
-            factors = np.where(weights > 0, weights, np.inf) ** -0.5
-            values = values * np.repeat(factors, span, axis=0)[..., None]
-            masses[block] += weights.sum(0)
-            grams[block] += np.moveaxis(values, 0, -1) @ np.moveaxis(values, 0, -2)
+        def work(pieces: Iterator[slice], batches: list[_Batch]) -> None:
+            for rows, batch in itertools.product(pieces, batches):
+                add(batch, rows)
 
-        def work(blocks: Iterator[slice]) -> None:
-            for block in blocks:
-                for start in range(0, len(part.values), step):
-                    workers.options.check_deadline()
-                    add(slice(start, start + step), block)
-
-        step = span * -(-max(128, 2 * width) // span)
-        in_cache = piece_rows((min(step, len(part.values)), width))
-        workers.lanes(len(masses), min(in_cache, -(-len(masses) // 2)), work)
-        return cls(masses.reshape(rows), grams.reshape(*rows, width, width))
-
-    def __add__(self, other: "Ellipsoid") -> "Ellipsoid":
-        return Ellipsoid(self.mass + other.mass, self.gram + other.gram)
+        for batches in _batches(parts, step, workers):
+            rows = min(piece_rows((step, width)), -(-count // 2))
+            workers.lanes(count, rows, partial(work, batches=batches))
+        return cls(masses.reshape(shape[:-1]), grams.reshape(*shape, width), workers)
 
     @cached_property
     def matrix(self) -> Array:
         return finite(self.mass[..., None, None] * self.gram)
 
+    def _of_each(self, function: Callable[[Array], Array], shape: Shape) -> Array:
+        """`function` of the rows' matrices, a few at a time."""
+        masses, grams = self.mass.reshape(-1, 1, 1), self.gram.reshape(-1, *self.gram.shape[-2:])
+        out = self.workers.fill(
+            len(grams),
+            shape,
+            piece_rows(grams.shape[1:]),
+            lambda rows: function(finite(masses[rows] * grams[rows])),
+        )
+        return out.reshape(self.mass.shape + shape)
+
     @cached_property
     def root(self) -> Array:
         """`R` with `R Rᵀ ⪰ S`, so that `d = R z` for some `‖z‖₂ ≤ 1`."""
-        scale = np.sqrt(np.einsum("...ii->...i", self.matrix))
-        inverse = 1 / np.where(scale > 1e-150, scale, np.inf)
-        correlation = self.matrix * inverse[..., None] * inverse[..., None, :]
-        np.einsum("...ii->...i", correlation)[:] = 1 + _JITTER
-        return np.asarray(scale[..., None] * np.linalg.cholesky(correlation))
+        return self._of_each(matrix_root, self.gram.shape[-2:])
 
     def longest(self) -> Array:
         """A bound on `‖d‖₂` for each row."""
-        return root_of_largest_eigenvalue(self.matrix)
+        return self._of_each(root_of_largest_eigenvalue, ())
 
     def range_of_halves_product(self) -> Interval:
         """For each row `d = (a, b)`, the range of `a · b`.
@@ -98,7 +103,7 @@ class Ellipsoid:
             np.minimum(values[..., 0], 0) - slack, np.maximum(values[..., -1], 0) + slack
         )
 
-    def largest_products(self, other: "Ellipsoid", workers: Workers) -> Array:
+    def largest_products(self, other: "Ellipsoid") -> Array:
         """A bound on `|d[..., i, :] · e[..., j, :]|`, for `e` in `other`.
 
         With `d = R z`, the product is at most `sqrt(zᵀRᵀ S_e R z) ≤ sqrt(λmax(Rᵀ S_e R))`.
@@ -117,7 +122,37 @@ class Ellipsoid:
             return root_of_largest_eigenvalue(finite(roots[piece].mT @ partners @ roots[piece]))
 
         step = max(1, min(piece_rows(matrices.shape[1:]), -(-len(roots) // 2)))
-        return workers.fill(len(roots), matrices.shape[1:2], step, rows).reshape(*batch, count, -1)
+        products = self.workers.fill(len(roots), matrices.shape[1:2], step, rows)
+        return products.reshape(*batch, count, -1)
+
+
+def _batches(parts: Iterable[Part], step: int, workers: Workers) -> Iterator[list[_Batch]]:
+    """Runs of whole blocks, `[slots, rows, width]` with their span, about `step` slots a batch.
+
+    A large part comes by itself, so that it can be freed before the next one is made.
+    """
+    batches: list[_Batch] = [[]]
+    for part in (part.by_rows(workers) for part in parts):
+        flat, span = part.values.reshape(len(part.values), -1, part.shape[-1]), part.span
+        length = span * -(-step // span)
+        for start in range(0, len(flat), length):
+            if sum(len(values) for values, _ in batches[-1]) >= step:
+                batches.append([])
+            batches[-1].append((flat[start : start + length], span))
+        if len(batches) > 1:
+            yield batches
+            batches = [[]]
+    if batches[0]:
+        yield batches
+
+
+def matrix_root(matrix: Array) -> Array:
+    """`R` with `R Rᵀ ⪰ matrix`. Scaled to a unit diagonal, so that small axes get small jitter."""
+    scale = np.sqrt(np.einsum("...ii->...i", matrix))
+    inverse = 1 / np.where(scale > 1e-150, scale, np.inf)
+    correlation = matrix * inverse[..., None] * inverse[..., None, :]
+    np.einsum("...ii->...i", correlation)[:] = 1 + _JITTER
+    return np.asarray(scale[..., None] * np.linalg.cholesky(correlation))
 
 
 def finite(matrix: Array) -> Array:

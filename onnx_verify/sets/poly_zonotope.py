@@ -179,11 +179,6 @@ class PolyZonotope:
         """`[2, *shape]`: how far these parts can move each entry down and up."""
         return sum((p.extent(self.table.workers) for p in parts), np.zeros((2, *self.shape)))
 
-    def ellipsoid_of(self, parts: Sequence[Part], scale: Array | None = None) -> Ellipsoid:
-        *rows, width = self.shape
-        nothing = Ellipsoid(np.zeros(rows), np.zeros((*rows, width, width)))
-        return sum((Ellipsoid.around(part, self.table.workers, scale) for part in parts), nothing)
-
     @cached_property
     def extent(self) -> Array:
         return self.extent_of(self.parts)
@@ -206,7 +201,7 @@ class PolyZonotope:
 
     def ellipsoid(self, scale: Array | None = None) -> Ellipsoid:
         """For each row, an ellipsoid round `scale * deviation`."""
-        return self.ellipsoid_of(self.parts, scale)
+        return Ellipsoid.around(self.parts, self.shape, self.table.workers, scale)
 
     def row_generators(self) -> Callable[[Shape], RowGenerators]:
         """Gives the generators of the row at an index."""

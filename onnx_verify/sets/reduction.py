@@ -33,13 +33,13 @@ def merge_light_symbols(x: PolyZonotope, most: int, spared: Source | None) -> Po
     if saving < max(x.centre.size / 2, min(x.symbol_count, most) / 3):
         return x
 
-    parts, merged = list(kept), x.ellipsoid_of([])
     ends = np.cumsum([len(m) for m in masses])[:-1]
-    for part, blocks in zip(candidates, np.split(stays, ends), strict=True):
-        chosen = np.repeat(blocks, part.source.block)
-        if heavy := part.only(chosen, workers):
-            parts.append(heavy)
-        if light := part.only(~chosen, workers):
-            merged += Ellipsoid.around(light, workers)
-    cover = PolyZonotope.row_balls(x.table.aside(), x.centre, merged.root)
-    return replace(x, parts=(*parts, *cover.parts))
+    choices = [
+        (part, np.repeat(blocks, part.source.block))
+        for part, blocks in zip(candidates, np.split(stays, ends), strict=True)
+    ]
+    heavy = filter(None, (part.only(chosen, workers) for part, chosen in choices))
+    light = filter(None, (part.only(~chosen, workers) for part, chosen in choices))
+    root = Ellipsoid.around(light, x.shape, workers).root
+    cover = PolyZonotope.row_balls(x.table.aside(), x.centre, root)
+    return replace(x, parts=(*kept, *heavy, *cover.parts))

@@ -65,7 +65,7 @@ def test_product_bound_is_the_spectral_norm_for_shapes_that_do_not_commute():
     symbols = table()
     left, right = np.array([[1.0, 0], [0, 0.01]]), np.array([[1.0, 0], [30, 0.01]])
     a, b = (PolyZonotope.row_balls(symbols, np.zeros((1, 2)), f[None]) for f in (left, right))
-    bound = a.ellipsoid().largest_products(b.ellipsoid(), symbols.workers).item()
+    bound = a.ellipsoid().largest_products(b.ellipsoid()).item()
     assert np.linalg.norm(left.T @ right, 2) <= bound < 1.001 * np.linalg.norm(left.T @ right, 2)
 
 
