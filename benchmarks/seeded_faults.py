@@ -47,8 +47,8 @@ TESTS = {
     **{method: [*TRAPS, "enclose", "sets"] for method in METHODS},
     "lowering": ["graph", *TRAPS],
     "refinement": ["refine", *TRAPS],
-    "branching": ["branch", *TRAPS],
-    "cuts": ["solve/test_cuts.py", "sets/test_slab.py"],
+    "branching": [*TRAPS, "branch"],
+    "cuts": ["soundness/test_cut_coverage.py", "solve/test_cuts.py", "sets/test_slab.py"],
     "verdict": [*TRAPS, "solve"],
 }
 LAST_TESTS = "soundness/test_random_models.py"

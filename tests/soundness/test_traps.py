@@ -8,8 +8,10 @@ import pytest
 from random_models import Builder
 from random_trials import METHODS, OPTIONS, above, grid, hold_enclosures, hold_verdicts
 
+from onnx_verify import branch, ir
 from onnx_verify.errors import InputError
 from onnx_verify.graph import load_model, specialise
+from onnx_verify.spec.conditions import Formula
 from onnx_verify.spec.regions import Box, Neighbourhood
 
 WAYS = [
@@ -147,3 +149,25 @@ def test_merged_symbols_are_not_mistaken_for_those_of_a_live_tensor(method, buil
     for g_max in (1, 3, 5):
         options = replace(OPTIONS, method=method, g_max=g_max)
         hold_verdicts(network.graph, box(-1, 1), grid(box(-1, 1), 21), options)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_margin_that_only_rounding_makes_positive_is_no_proof(method):
+    """1 - 1e-17 - 1 + 1e-18 is negative, but 1e-18 in float64."""
+    graph = ir.Graph((1,))
+    for offset in (-1e-17, -1.0, 1e-18):
+        graph.add(ir.Shift(np.array([offset])), graph.output)
+    point = Box(np.ones(1), np.ones(1))
+    assert graph.evaluate(point.low[None]) > 0
+    assert above(graph, point, 0, replace(OPTIONS, method=method)).verdict == "unknown"
+
+
+@pytest.mark.parametrize(("norm", "reach"), [("2", 5.0), ("1", 4.0)])
+def test_branching_bounds_a_ball_by_its_own_dual_norm(norm, reach):
+    ball = Neighbourhood(np.zeros(2), np.ones(2), norm).ball(1)
+    for share in (0.99, 1.01):
+        graph = ir.Graph((2,))
+        total = graph.add(ir.Dense(np.array([[3.0], [4.0]])), 0)
+        graph.add(ir.Shift(np.array([share * reach])), total)
+        found = branch.search(graph, ball, Formula("any", (0,)), OPTIONS, lambda point: point)
+        assert found.proved == (share > 1)
