@@ -22,7 +22,11 @@ FAULTS = [
         "factored",
         "enclose/elementwise.py",
         ("an activation's error is halved", "rest.radius + pad", "rest.radius / 2 + pad"),
-        ("its offset has the wrong sign", "x.centre + rest.middle", "x.centre - rest.middle"),
+        (
+            "an activation's offset has the wrong sign",
+            "x.centre + rest.middle",
+            "x.centre - rest.middle",
+        ),
     ),
     *_in(
         "factored",
@@ -110,9 +114,9 @@ FAULTS = [
         "factored",
         "sets/reduction.py",
         (
-            "order reduction keeps only the last merged part",
-            "merged += Ellipsoid",
-            "merged = Ellipsoid",
+            "order reduction covers the symbols that stay",
+            "part.only(~chosen, workers)",
+            "part.only(chosen, workers)",
         ),
     ),
     *_in(
