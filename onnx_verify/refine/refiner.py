@@ -15,6 +15,7 @@ from onnx_verify.sets import PolyZonotope
 _LINE_STEPS = 24
 # Steps, first and last rate, and the diagonal's cushion.
 _ROUNDS = ((30, 0.5, 0.02, 0.01), (90, 0.2, 0.008, 0.004), (240, 0.1, 0.003, 0.002))
+_REACH = 0.03  # the most that further rounds gain, as a share of the drop from the centre
 _SLOWEST_FLOPS = 3e10
 
 
@@ -49,7 +50,8 @@ class Refiner:
                 if not math.isfinite(value):
                     return Candidate(form, np.zeros(0), -math.inf)
                 candidate = Candidate(form, *relaxation.diagonal(cushion))
-                if not -0.02 * (form.centre - value) < candidate.estimate - goal <= 0:
+                # The estimate lags until the vectors settle: only the value can rule a proof out.
+                if candidate.estimate > goal or value < goal - _REACH * (form.centre - value):
                     break
             return candidate
 

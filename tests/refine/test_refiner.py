@@ -9,6 +9,7 @@ from onnx_verify.enclose import propagate
 from onnx_verify.ir import functions
 from onnx_verify.refine import Refiner
 from onnx_verify.refine.certificate import Stage, certify, eliminate, plan
+from onnx_verify.refine.search import Relaxation
 from onnx_verify.refine.terms import CurveTerm
 from onnx_verify.sets import Workers
 from onnx_verify.spec.regions import Box
@@ -70,6 +71,20 @@ def test_lines_go_on_when_only_their_rough_bound_reaches_the_goal():
     best = refiner.by_lines(0, np.inf)
     for gap in (-1e-3, -1e-5, 0, 1e-5):
         assert refiner.by_lines(0, best + gap) >= best + min(gap, 0)
+
+
+def test_tuning_goes_on_when_only_the_estimate_lags(monkeypatch):
+    graph = transformer(norm=False, function=functions.GELU)
+    refiner = Refiner(propagate(graph, region_for(graph, 0.05), ONE_THREAD)[1])
+    goal = refiner.by_parabolas(0, np.inf).estimate - 0.01
+    diagonal, lags = Relaxation.diagonal, iter([100.0])
+
+    def lagging(self, cushion):
+        entries, estimate = diagonal(self, cushion)
+        return entries, estimate - next(lags, 0)
+
+    monkeypatch.setattr(Relaxation, "diagonal", lagging)
+    assert refiner.by_parabolas(0, goal).prove(goal) > goal
 
 
 def test_a_product_is_kept_exactly():
