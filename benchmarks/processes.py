@@ -9,8 +9,9 @@ import time
 
 def run_verifier(*arguments):
     """The command's JSON answer, and its wall time, CPU time and peak memory."""
-    tuned = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    environment = {name: value for name, value in os.environ.items() if name not in tuned}
+    # As after a plain install: BLAS picks its own kernels, and bytecode is cached.
+    unset = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
     command = [sys.executable, "-m", "onnx_verify", *map(str, arguments), "--json"]
     start = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:

@@ -13,17 +13,20 @@ from tables import SHARED, Rows, markdown, read_csv
 VALUES = ["verdict", "margin", "seconds", "cpu_seconds", "peak_mb"]
 
 
+def verify(args, model, query, *flags):
+    network, path = (next(args.data.glob(f"{name}*")) for name in (model, query))
+    answer, cost = run_verifier("verify", path, "--network", network, *flags)
+    return answer | cost
+
+
 def measure(rows, args):
     deadline = time.monotonic() + args.seconds
     with (args.data / "instances.csv").open(newline="", encoding="utf-8") as file:
         instances = list(csv.reader(file))
     for model, query, limit in instances:
         if args.only in query and not rows.get(query=query) and time.monotonic() < deadline:
-            path = next(args.data.glob(f"{query}*"))
-            network = next(args.data.glob(f"{model}*"))
             flags = ["--timeout", args.timeout or limit, "--threads", args.threads]
-            answer, cost = run_verifier("verify", path, "--network", network, *flags)
-            rows.add(query=query, model=model, **(answer | cost))
+            rows.add(query=query, model=model, **verify(args, model, query, *flags))
 
 
 def summary(rows):
@@ -36,14 +39,15 @@ def summary(rows):
         yield name, *counts, median(seconds), median(cpu), max(memory)
 
 
-def against_peer(rows, path):
-    for peer in read_csv(path):
-        own = rows.get(query=peer["vnnlib"])
-        if own and peer["method"] == "alpha-beta-CROWN":
-            bound = float(peer["min_margin_lower_bound"] or -math.inf)
-            theirs, ours = float(peer["cpu_seconds"]), float(own["cpu_seconds"])
-            ratio = theirs / ours if bound > 0 else None
-            yield Path(peer["vnnlib"]).stem, bound > 0, theirs, own["verdict"], ours, ratio
+def against_peer(args):
+    """On one thread, as the peer was measured; the median of five runs."""
+    for peer in read_csv(args.peers):
+        if args.only in peer["vnnlib"] and peer["method"] == "alpha-beta-CROWN":
+            runs = [verify(args, peer["onnx"], peer["vnnlib"], "--threads", 1) for _ in range(5)]
+            proves = float(peer["min_margin_lower_bound"] or -math.inf) > 0
+            theirs, ours = float(peer["cpu_seconds"]), median(run["cpu_seconds"] for run in runs)
+            ratio = theirs / ours if proves else None
+            yield Path(peer["vnnlib"]).stem, proves, theirs, runs[0]["verdict"], ours, ratio
 
 
 def main():
@@ -60,7 +64,7 @@ def main():
     header = ["Model", "Instances", "Proved", "`sat`", "Median s", "Median CPU s", "Peak MB"]
     print(markdown(header, summary(rows)), end="\n\n")
     header = ["Instance", "α,β-CROWN proves", "CPU s", "Ours", "CPU s", "Times faster"]
-    print(markdown(header, against_peer(rows, args.peers)))
+    print(markdown(header, against_peer(args)))
 
 
 if __name__ == "__main__":
