@@ -10,6 +10,8 @@ from onnx_verify.sets import Interval, PolyZonotope
 from onnx_verify.sets.interval import ROUNDING_PAD
 from onnx_verify.sets.symbols import Remainder
 
+_SWAMPED = 1e4
+
 
 def enclose_elementwise(
     function: ir.Function, x: PolyZonotope, ranges: Interval, slope: Array | None = None
@@ -20,18 +22,23 @@ def enclose_elementwise(
     range, which becomes one symbol. The chord's slope, the default, makes that range least for a
     convex or concave `f`.
     """
-    slope, rest = line_and_rest(function, ranges, slope)
+    slope, rest = line_and_rest(function, x, ranges, slope)
     return line_with_error(function, x, ranges, slope, rest)[0]
 
 
 def line_and_rest(
-    function: ir.Function, ranges: Interval, slope: Array | None = None
+    function: ir.Function, x: PolyZonotope, ranges: Interval, slope: Array | None = None
 ) -> tuple[Array, Interval]:
-    """The slope, and the range of `f(x) - slope * x`."""
+    """The slope, and the range of `f(x) - slope * x`.
+
+    A set that is vastly larger than its `ranges` gets no chord, which would magnify its rounding.
+    """
     if not ranges.is_finite():
         raise NoBound("the bounds overflowed")
     check_domain(function, ranges)
-    slope = chord_slope(function, *ranges) if slope is None else slope
+    if slope is None:
+        swamped = np.abs(x.centre) + x.extent.max(0) > _SWAMPED * ranges.magnitude
+        slope = np.where(swamped, 0, chord_slope(function, *ranges))
     return slope, remainder_range(function, slope, *ranges)
 
 

@@ -12,6 +12,7 @@ from onnx_verify.errors import NoBound
 from onnx_verify.sets import PolyZonotope
 
 _MOST_GROWTH = 0.3
+_SHORTEST_ROW = 1e-140  # below this, its squares underflow
 
 
 def enclose_normalise(epsilon: float, x: PolyZonotope, chain: int = 1) -> PolyZonotope:
@@ -31,7 +32,7 @@ def enclose_normalise(epsilon: float, x: PolyZonotope, chain: int = 1) -> PolyZo
     """
     width = x.shape[-1]
     rho = np.sqrt((x.centre**2).sum(-1, keepdims=True) + width * epsilon)
-    if not (rho > 0).all():
+    if not (rho > _SHORTEST_ROW).all():
         raise NoBound("a norm layer with no epsilon divides by zero")
     c, last = x.centre / rho, np.sqrt(width * epsilon) / rho
     a = PolyZonotope.combination(0 * rho, [(RowDot(c / rho), x)]).deviations()

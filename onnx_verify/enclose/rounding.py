@@ -29,6 +29,6 @@ def cancellation_allowance(graph: Graph, point: Array) -> Array:
     effect = np.zeros(len(probes))
     with np.errstate(all="ignore"):
         for value, gradient in graph.gradients(values, probes):
-            terms = np.abs(gradient * values[value]).reshape(len(probes), -1)
-            effect += np.nansum(terms, axis=1)
+            terms = np.abs(gradient) * (np.abs(values[value]) + np.finfo(float).tiny)
+            effect += np.nansum(terms.reshape(len(probes), -1), axis=1)
     return CANCELLATION_ALLOWANCE * (effect if separate else np.full(count, effect.max()))

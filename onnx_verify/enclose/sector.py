@@ -75,7 +75,7 @@ def enclose_wide(function: ir.Function, x: PolyZonotope) -> tuple[PolyZonotope, 
     ellipsoid round its box, and gets that.
     """
     ranges, width = x.bounds(), x.shape[-1]
-    slope, rest = line_and_rest(function, ranges)
+    slope, rest = line_and_rest(function, x, ranges)
     entries = min(_SQUARE_ENTRIES, x.table.workers.tensor_entries)
     kappa, k = _parabolas(function, slope, x.centre, ranges, rest.radius > 0, entries)
     columns = list(map(np.flatnonzero, kappa.reshape(-1, width)))

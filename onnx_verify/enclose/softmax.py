@@ -27,7 +27,7 @@ def enclose_softmax(bias: Array, scores: PolyZonotope) -> PolyZonotope:
     log_p0 = np.maximum(ir.Softmax(bias).log_weights(scores.centre), _MASKED)
     ones = np.ones(scores.shape)
     u = PolyZonotope.combination(0 * ones, [(RowUpdate(np.exp(log_p0), ones), scores)])
-    low, high = u.deviations()
+    low, high = Interval.reaching(0 * ones, *u.extent)  # padded, as `log_p0` may cancel an end
     half = _largest_log_sum(log_p0, u)[..., None] / 2
     log_sum = PolyZonotope.box(u.table, half, half)
     exponent = PolyZonotope.combination(log_p0 - half, [(None, u), (RowSpread(-ones), log_sum)])

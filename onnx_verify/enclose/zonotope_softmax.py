@@ -48,6 +48,7 @@ def softmax_line(
     for offset in range(1, width // 2 + 1):
         ahead, behind = (own + offset) % width, (own - offset) % width
         low, high = deviations(identity[:, ahead] - identity)
+        low, high = Interval.reaching(0 * scores, -low, high)  # padded, as a gap may cancel an end
         sides = [(ahead, low, high), (behind, -high[..., behind], -low[..., behind])]
         for other, low, high in sides[: 1 if 2 * offset == width else 2]:
             counts = seen & seen[..., other]

@@ -15,6 +15,7 @@ from onnx_verify.sets.part import Part
 from onnx_verify.sets.workers import Workers, piece_rows
 
 _JITTER = 1e-11
+_THINNEST = 1e-140  # a squared axis; far above what underflow loses, and so is its own square
 _EIGENVALUE_WORK = 1e9
 
 _Batch = list[tuple[Array, int]]
@@ -68,7 +69,7 @@ class Ellipsoid:
 
     @cached_property
     def matrix(self) -> Array:
-        return finite(self.mass[..., None, None] * self.gram)
+        return thickened(self.mass[..., None, None] * self.gram)
 
     def _of_each(self, function: Callable[[Array], Array], shape: Shape) -> Array:
         """`function` of the rows' matrices, a few at a time."""
@@ -148,8 +149,8 @@ def _batches(parts: Iterable[Part], step: int, workers: Workers) -> Iterator[lis
 
 def matrix_root(matrix: Array) -> Array:
     """`R` with `R Rᵀ ⪰ matrix`. Scaled to a unit diagonal, so that small axes get small jitter."""
-    scale = np.sqrt(np.einsum("...ii->...i", matrix))
-    inverse = 1 / np.where(scale > 1e-150, scale, np.inf)
+    scale = np.sqrt(np.einsum("...ii->...i", matrix) + _THINNEST)
+    inverse = 1 / scale
     correlation = matrix * inverse[..., None] * inverse[..., None, :]
     np.einsum("...ii->...i", correlation)[:] = 1 + _JITTER
     return np.asarray(scale[..., None] * np.linalg.cholesky(correlation))
@@ -161,5 +162,12 @@ def finite(matrix: Array) -> Array:
     return matrix
 
 
+def thickened(matrix: Array) -> Array:
+    """Adds to each axis, in place, what covers the generators whose squares underflowed."""
+    np.einsum("...ii->...i", matrix)[:] += _THINNEST
+    return finite(matrix)
+
+
 def root_of_largest_eigenvalue(matrix: Array) -> Array:
-    return np.asarray(np.sqrt(np.maximum(np.linalg.eigvalsh(matrix)[..., -1], 0) * (1 + _JITTER)))
+    largest = np.maximum(np.linalg.eigvalsh(matrix)[..., -1], 0)
+    return np.asarray(np.sqrt(largest * (1 + _JITTER) + _THINNEST))

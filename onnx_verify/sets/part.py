@@ -11,6 +11,8 @@ from onnx_verify.arrays import Array, Shape
 from onnx_verify.sets.symbols import LinearMap, Source
 from onnx_verify.sets.workers import Workers, piece_rows
 
+_SHORTEST = 1e-130
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -89,7 +91,7 @@ class Part:
                 return np.abs(values).sum(0)[None]  # type: ignore[no-any-return]
             blocks = values.reshape(-1, span, *self.shape)
             if kind == "l2":
-                return np.sqrt(np.einsum("bs...,bs...->b...", blocks, blocks)).sum(0)[None]  # type: ignore[no-any-return]
+                return _sum_of_lengths(blocks)[None]
             ends = np.stack([-blocks.min(1, initial=0), blocks.max(1, initial=0)])
             return np.asarray((ends if kind == "simplex" else ends.max(0, keepdims=True)).sum(1))
 
@@ -185,6 +187,14 @@ class Part:
             return replace(part, values=values, owner=_spread_over_rows(part.owner[..., 0], shape))
         owner = operation.apply(part.owner[None] + 1)[0] - 1
         return Part(part.source, values, part.symbols, owner)._compact()
+
+
+def _sum_of_lengths(blocks: Array) -> Array:
+    """Of `[blocks, slots, ...]`. Where squares may have underflowed, the ℓ1 norm stands in."""
+    total: Array = np.sqrt(np.einsum("bs...,bs...->b...", blocks, blocks)).sum(0)
+    if (tiny := total < _SHORTEST).any():
+        return np.where(tiny, np.abs(blocks).sum((0, 1)), total)
+    return total
 
 
 def _spread_over_rows(owners: Array, shape: Shape) -> Array:

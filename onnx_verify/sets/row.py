@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_verify.arrays import Array
-from onnx_verify.sets.ellipsoid import finite, root_of_largest_eigenvalue
+from onnx_verify.sets.ellipsoid import finite, root_of_largest_eigenvalue, thickened
 
 
 class RowGenerators(NamedTuple):
@@ -41,4 +41,4 @@ class RowGenerators(NamedTuple):
         weights = np.sqrt(np.add.reduceat(squares, np.cumsum(self.sizes) - self.sizes))
         weights += 1e-9 * weights.max() + 1e-150
         scaled = self.generators * np.repeat(weights**-0.5, self.sizes)[:, None]
-        return finite(weights.sum() * (scaled.T @ scaled))
+        return thickened(weights.sum() * (scaled.T @ scaled))

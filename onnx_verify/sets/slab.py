@@ -10,6 +10,7 @@ from onnx_verify.arrays import Array
 from onnx_verify.sets.interval import Interval
 
 _PAD = 1e-12
+_UNDERFLOW = 1e-150  # what an ℓ2 norm can lose where its squares vanish
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +103,7 @@ class Slab:
         ends = []
         for sign, multiplier in zip((-1, 1), self._multipliers(columns), strict=True):
             rest = np.linalg.norm(columns - np.outer(self.normal, multiplier), order, axis=0)
+            rest += _UNDERFLOW * columns.any(0)
             planes = np.maximum(sign * multiplier * self.low, sign * multiplier * self.high)
             ends.append(sign * (rest + planes + _PAD * (rest + np.abs(multiplier))))
         return Interval(*ends)
