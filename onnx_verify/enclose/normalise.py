@@ -45,18 +45,20 @@ def enclose_normalise(epsilon: float, x: PolyZonotope, chain: int = 1) -> PolyZo
     growth = (s_high - s_low) / 2
 
     axis, lowest = c * linear, np.where(linear, near / np.hypot(near, r_b), 1)
-    factors = np.where(linear[..., None], ellipsoid.root * growth[..., None], np.eye(width))
+    factors = ellipsoid.root * growth[..., None]
+    factors[~linear[..., 0]] = np.eye(width)
     for row, cap in _caps(x, rho, last, ~linear | (growth * chain > _MOST_GROWTH)):
         linear[row] = False
         axis[row], lowest[row], factors[row] = cap.axis[:-1], cap.lowest, cap.factors[:-1]
 
     root = width**0.5
+    factors *= root
     return PolyZonotope.combination(
         root * axis * (1 + lowest) / 2,
         [
             *([(ir.Scale(root * linear * (s_low + s_high) / 2), b)] if linear.any() else []),
             (RowSpread(root * axis), PolyZonotope.box(x.table, 0 * rho, (1 - lowest) / 2)),
-            (None, PolyZonotope.row_balls(x.table, 0 * c, root * factors)),
+            (None, PolyZonotope.row_balls(x.table, 0 * c, factors)),
         ],
     )
 

@@ -151,9 +151,12 @@ def matrix_root(matrix: Array) -> Array:
     """`R` with `R Rᵀ ⪰ matrix`. Scaled to a unit diagonal, so that small axes get small jitter."""
     scale = np.sqrt(np.einsum("...ii->...i", matrix) + _THINNEST)
     inverse = 1 / scale
-    correlation = matrix * inverse[..., None] * inverse[..., None, :]
+    correlation = matrix * inverse[..., None]
+    correlation *= inverse[..., None, :]
     np.einsum("...ii->...i", correlation)[:] = 1 + _JITTER
-    return np.asarray(scale[..., None] * np.linalg.cholesky(correlation))
+    root: Array = np.linalg.cholesky(correlation)
+    root *= scale[..., None]
+    return root
 
 
 def finite(matrix: Array) -> Array:

@@ -27,6 +27,8 @@ from onnx_verify.sets.symbols import (
     Symbols,
 )
 
+_STRIP = 64  # rows of a matrix that are transposed together, within the cache
+
 
 @dataclass(frozen=True, eq=False)
 class RowFactors:
@@ -107,8 +109,10 @@ class PolyZonotope:
         table.tape += [source, step]
         groups = np.where(moving, np.cumsum(moving).reshape(moving.shape) - 1, -1)
         owner = np.broadcast_to(groups[..., None], centre.shape) if len(symbols) > 1 else None
-        values = table.workers.zeros((block, *centre.shape))
-        values[:] = np.moveaxis(factors, -1, 0)
+        values = table.workers.empty((block, *centre.shape))
+        for start in range(0, centre.shape[-1], _STRIP):
+            strip = slice(start, start + _STRIP)
+            values[..., strip] = np.moveaxis(factors[..., strip, :], -1, 0)
         parts = (Part(source, values, symbols, owner),) if len(symbols) else ()
         return cls(table, centre, parts, step)
 

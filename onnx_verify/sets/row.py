@@ -17,7 +17,9 @@ class RowGenerators(NamedTuple):
     def scaled(self, factors: Array) -> "RowGenerators":
         """The vectors with each entry scaled, less the entries that become zero."""
         columns = np.flatnonzero(factors)
-        return RowGenerators(self.restricted(columns).generators * factors[columns], self.sizes)
+        generators = self.generators.take(columns, axis=1)
+        generators *= factors[columns]
+        return RowGenerators(generators, self.sizes)
 
     def restricted(self, columns: Array) -> "RowGenerators":
         return RowGenerators(self.generators.take(columns, axis=1), self.sizes)

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from onnx_verify.arrays import Array, Shape
 from onnx_verify.errors import OverBudget
 from onnx_verify.memory import resident_memory
 from onnx_verify.options import Options
+from onnx_verify.sets.blocks import Blocks
 
 PIECE_ENTRIES = 1 << 17  # 1 MB, so that a piece's temporaries stay in the cache
 _COUNTED_BYTES = 1 << 18
@@ -33,18 +34,18 @@ class Workers:
         self._threads = options.thread_count()
         self._pool: ThreadPoolExecutor | None = None
         self._held: dict[int, int] = {}
+        self._blocks = Blocks()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Shares pieces among threads. BLAS gets one thread each, as most passes are not BLAS."""
-        if self._threads == 1 or self._pool is not None:
+        with ExitStack() as stack:
+            stack.callback(self._blocks.clear)
+            if self._threads > 1 and self._pool is None:
+                stack.enter_context(threadpool_limits(1, "blas"))
+                self._pool = stack.enter_context(ThreadPoolExecutor(self._threads - 1))
+                stack.callback(setattr, self, "_pool", None)
             yield
-            return
-        with threadpool_limits(1, "blas"), ThreadPoolExecutor(self._threads - 1) as self._pool:
-            try:
-                yield
-            finally:
-                self._pool = None
 
     @property
     def tensor_entries(self) -> int:
@@ -57,15 +58,20 @@ class Workers:
         return min(_QUICK_ENTRIES, self.tensor_entries)
 
     def require(self, size: int) -> None:
-        """The growth of the process shows the temporaries that are not counted one by one."""
-        needed = size + sum(list(self._held.values()))
-        if size > self.budget / 200:
-            needed = max(needed, size + resident_memory() - self._base)
+        """Idle blocks are kept only while half of the budget is free."""
+        if (needed := self._needed_with(size)) > self.budget / 2:
+            self._blocks.clear()
+            needed = self._needed_with(size)
         if size >= _COUNTED_BYTES and needed > self.budget:
             raise OverBudget(
                 f"the bounds need at least {needed / 2**20:.0f} MB of memory, "
                 f"and the budget leaves them {self.budget / 2**20:.0f} MB"
             )
+
+    def _needed_with(self, size: int) -> int:
+        """The growth of the process shows the temporaries that are not counted one by one."""
+        grown = resident_memory() - self._base if size > self.budget / 200 else 0
+        return size + max(grown, sum(list(self._held.values())))
 
     def zeros(self, shape: Shape, dtype: type[np.floating[Any]] = np.float64) -> Array:
         """A new array, which counts against the budget for as long as it lives."""
@@ -77,6 +83,14 @@ class Workers:
         self._held[id(array)] = size
         weakref.finalize(array, self._held.pop, id(array), None)
         return array
+
+    def empty(self, shape: Shape) -> Array:
+        """Like `zeros`, for a caller who writes every entry."""
+        count = math.prod(shape)
+        if 8 * count < _COUNTED_BYTES:
+            return np.empty(shape)
+        block = self._blocks.take(count)
+        return self._blocks.lend(self.zeros((count,)) if block is None else block, shape)
 
     def lanes(self, count: int, step: int, work: Callable[[Iterator[slice]], T]) -> list[T]:
         """Calls `work` once in each thread, with that thread's pieces of `range(count)`.
@@ -100,7 +114,7 @@ class Workers:
 
     def fill(self, count: int, shape: Shape, step: int, rows: Callable[[slice], Array]) -> Array:
         """An array `[count, *shape]`, made by `rows` one piece at a time."""
-        out = self.zeros((count, *shape))
+        out = self.empty((count, *shape))
 
         def work(pieces: Iterator[slice]) -> None:
             for piece in pieces:

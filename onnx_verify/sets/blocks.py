@@ -1,0 +1,51 @@
+"""Reuses the memory of dead arrays, as the system charges for every page that it hands out anew."""
+
+import math
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from onnx_verify.arrays import Array, Shape
+
+_MOST_SPARE = 1.25  # a block may be this much larger than the array in it
+
+
+class _Lease:
+    """The base of an array and of all its views, so it dies only when none of them is left."""
+
+    def __init__(self, array: Array) -> None:
+        self.__array_interface__ = array.__array_interface__
+
+
+class Blocks:
+    """Idle blocks are given up for each new one, so they hardly raise the peak."""
+
+    def __init__(self) -> None:
+        self._idle: list[Array] = []
+        self._returned: deque[Array] = deque()  # any thread may add to it, at any time
+        self._lock = threading.Lock()
+
+    def take(self, count: int) -> Array | None:
+        """The smallest idle block that suits `count` numbers, if there is one."""
+        with self._lock:
+            while self._returned:
+                self._idle.append(self._returned.popleft())
+            sizes = [block.size for block in self._idle]
+            if suitable := [size for size in sizes if count <= size <= _MOST_SPARE * count]:
+                return self._idle.pop(sizes.index(min(suitable)))
+            while self._idle and count > 0:
+                count -= self._idle.pop(0).size
+        return None
+
+    def lend(self, block: Array, shape: Shape) -> Array:
+        """An array in `block`, which comes back here once nothing can read it."""
+        lease = _Lease(block[: math.prod(shape)].reshape(shape))
+        weakref.finalize(lease, self._returned.append, block)
+        return np.asarray(lease)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._idle.clear()
+            self._returned.clear()

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from onnx_verify.options import Options
+from onnx_verify.sets import Workers
+from onnx_verify.sets.blocks import Blocks
+
+VIEWS = {
+    "itself": lambda x: x,
+    "slice of a reshape": lambda x: x.reshape(-1)[2:][::2],
+    "transpose": lambda x: x.mT,
+    "broadcast": lambda x: np.broadcast_to(x[0], (3, 4)),
+    "diagonal": lambda x: np.einsum("ii->i", x),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_block_is_reused_only_after_its_last_view_is_gone(view):
+    blocks, block = Blocks(), np.zeros(16)
+    alive = view(blocks.lend(block, (4, 4)))
+    assert np.shares_memory(alive, block)
+    assert blocks.take(16) is None
+    del alive
+    assert blocks.take(16) is block
+    assert blocks.take(16) is None
+
+
+@pytest.mark.parametrize("count", [17, 8])
+def test_a_block_that_does_not_suit_is_given_up(count):
+    blocks = Blocks()
+    blocks.lend(np.zeros(16), (16,))
+    assert blocks.take(count) is None
+    assert blocks.take(16) is None
+
+
+def test_idle_blocks_give_way_to_the_budget():
+    workers = Workers(Options(memory=24 << 20))
+    count = int(0.6 * workers.budget / 8)
+    workers.empty((count,))
+    assert workers.zeros((count,)).size == count
