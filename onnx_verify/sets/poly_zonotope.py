@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, cast
@@ -110,9 +110,12 @@ class PolyZonotope:
         groups = np.where(moving, np.cumsum(moving).reshape(moving.shape) - 1, -1)
         owner = np.broadcast_to(groups[..., None], centre.shape) if len(symbols) > 1 else None
         values = table.workers.empty((block, *centre.shape))
-        for start in range(0, centre.shape[-1], _STRIP):
-            strip = slice(start, start + _STRIP)
-            values[..., strip] = np.moveaxis(factors[..., strip, :], -1, 0)
+
+        def transpose(strips: Iterator[slice]) -> None:
+            for strip in strips:
+                values[..., strip] = np.moveaxis(factors[..., strip, :], -1, 0)
+
+        table.workers.lanes(centre.shape[-1], _STRIP, transpose)
         parts = (Part(source, values, symbols, owner),) if len(symbols) else ()
         return cls(table, centre, parts, step)
 

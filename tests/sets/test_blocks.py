@@ -26,11 +26,19 @@ def test_a_block_is_reused_only_after_its_last_view_is_gone(view):
 
 
 @pytest.mark.parametrize("count", [17, 8])
-def test_a_block_that_does_not_suit_is_given_up(count):
+def test_a_block_that_does_not_suit_is_not_lent(count):
     blocks = Blocks()
     blocks.lend(np.zeros(16), (16,))
     assert blocks.take(count) is None
-    assert blocks.take(16) is None
+
+
+def test_the_oldest_idle_blocks_are_given_up_past_twice_the_peak():
+    blocks = Blocks()
+    for count in (10, 11, 12, 13):
+        assert blocks.take(count) is None
+        blocks.lend(np.zeros(count), (count,))
+    assert blocks.take(10).size == 12
+    assert blocks.take(11).size == 13
 
 
 def test_idle_blocks_give_way_to_the_budget():
