@@ -43,6 +43,11 @@ FAULTS = [
         ),
         (
             "the weights' product with the values is dropped",
+            "np.zeros(radius.shape), radius)",
+            "np.zeros(radius.shape), 0 * radius)",
+        ),
+        (
+            "that product is dropped where its ellipsoid loses",
             "widened(radius * ~rounder[:, None])",
             "widened(0 * radius)",
         ),
