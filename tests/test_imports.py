@@ -41,7 +41,7 @@ def test_every_package_is_in_the_table():
     assert found - {"__init__", "__main__", "zoo"} == set(ALLOWED)
 
 
-@pytest.mark.parametrize("package", ALLOWED)
+@pytest.mark.parametrize("package", sorted(ALLOWED))
 def test_a_package_imports_only_what_lies_below_it(package):
     for path in [*ROOT.glob(f"{package}.py"), *ROOT.glob(f"{package}/**/*.py")]:
         assert set(imported_packages(path)) <= ALLOWED[package] | BASE | {package}, path

@@ -70,7 +70,7 @@ def test_each_rule_contains_hard_points(name, options):
 @pytest.mark.parametrize("norm", ["inf", "2", "1", "hull"])
 @pytest.mark.parametrize("radius", [1e-3, 0.03, 0.2, 5])
 @pytest.mark.parametrize(
-    "shape", [{}, {"norm": False, "bias": CAUSAL}, {"function": GELU}, {"gain": 200.0}], ids=str
+    "shape", [{}, {"norm": False, "bias": CAUSAL}, {"function": GELU}, {"gain": 200.0}]
 )
 def test_transformers_contain_hard_points(shape, radius, norm):
     graph = transformer(**shape)
