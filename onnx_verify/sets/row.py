@@ -17,7 +17,7 @@ class RowGenerators(NamedTuple):
     def scaled(self, factors: Array) -> "RowGenerators":
         """The vectors with each entry scaled, less the entries that become zero."""
         columns = np.flatnonzero(factors)
-        generators = self.generators.take(columns, axis=1)
+        generators = self.restricted(columns).generators
         generators *= factors[columns]
         return RowGenerators(generators, self.sizes)
 
